@@ -1,0 +1,36 @@
+"""Forest biomass maps with honest uncertainty, from airborne and drone lidar.
+
+Each command is a function of the same name, loaded on first use so that the command line starts at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mapper.errors import ConvergenceError, IncompleteError, InputError
+
+if TYPE_CHECKING:
+    from mapper.api.fitting import fit, predict
+    from mapper.api.mapping import map, metrics
+    from mapper.api.simulating import demo, simulate
+
+__version__ = "0.1.0"
+__all__ = ["ConvergenceError", "IncompleteError", "InputError", "demo", "fit", "map", "metrics", "predict", "simulate"]
+
+_MODULES = {
+    "demo": "simulating",
+    "fit": "fitting",
+    "map": "mapping",
+    "metrics": "mapping",
+    "predict": "fitting",
+    "simulate": "simulating",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mapper' has no attribute {name!r}")
+    return getattr(import_module(f"mapper.api.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,138 @@
+"""`mapper map` and `mapper metrics`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from mapper.api.options import Sources, as_list, check_cell, check_range, check_run
+from mapper.cells.footprints import Layout
+from mapper.engine.job import Estimator, Job
+from mapper.engine.run import run
+from mapper.engine.summary import RunSummary, Totals
+from mapper.errors import InputError
+from mapper.grid import Box, Grid, to_mm
+from mapper.lidar.catalog import common_crs, read_catalog
+from mapper.lidar.reader import warn_of_withheld
+from mapper.models.model import Model
+from mapper.models.sites import SiteMap
+from mapper.progress import Listener
+from mapper.settings import Heights, Settings
+from mapper.storage import Location, PathLike
+
+DEFAULT_CELL_M = 20.0
+_FARTHEST_M = 10**8
+_log = logging.getLogger(__name__)
+
+
+def map(
+    lidar: Sources,
+    *,
+    model: PathLike,
+    output: PathLike,
+    cell: float | None = None,
+    origin: Sequence[float] = (0, 0),
+    bounds: Sequence[float] | None = None,
+    sites: PathLike | None = None,
+    site: str | None = None,
+    source_crs: str | None = None,
+    heights: str = "raw",
+    seed: int = 0,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: Listener | None = None,
+) -> RunSummary:
+    """Map a model's targets over a survey, as Zarr and COGs in the folder `output`.
+
+    Calling it again resumes an unfinished run, or updates the product with added and changed files.
+    docs/commands.md describes the options.
+    """
+    check_run(workers, seed)
+    if sites is not None and site is not None:
+        raise InputError("Give --sites or --site, not both.")
+    fitted = Model.load(Location.of(model))
+    settings, kind = fitted.card.settings, Heights.parse(heights)
+    layout = _layout(cell, origin, fitted, settings)
+    files = read_catalog(as_list(lidar), settings, kind)
+    crs = common_crs(files, source_crs)
+    estimator = Estimator(fitted, _site_map(fitted, crs, sites, site), seed)
+    job = Job(Location.of(output), crs, layout, _cells_within(bounds, layout.grid), settings, kind, estimator)
+    summary = run(job, files, workers=workers, overwrite=overwrite, listener=progress)
+    _warn(summary.totals)
+    if sites is not None and not summary.totals.site_cells["given"]:
+        _log.warning(f"No cell lies in a polygon of {sites}. Check its CRS.")
+    return summary
+
+
+def metrics(
+    lidar: Sources,
+    *,
+    output: PathLike,
+    cell: float | None = None,
+    model: PathLike | None = None,
+    settings: Mapping[str, object] | None = None,
+    origin: Sequence[float] = (0, 0),
+    bounds: Sequence[float] | None = None,
+    source_crs: str | None = None,
+    heights: str = "raw",
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: Listener | None = None,
+) -> RunSummary:
+    """Map the lidar variables alone; with a `model`, under that model's settings and cell size."""
+    check_run(workers)
+    if model is not None and settings:
+        raise InputError("Give --model or --setting, not both: a model brings its own settings.")
+    fitted = None if model is None else Model.load(Location.of(model))
+    chosen, kind = fitted.card.settings if fitted else Settings.parse(settings), Heights.parse(heights)
+    layout = _layout(cell, origin, fitted, chosen)
+    files = read_catalog(as_list(lidar), chosen, kind)
+    crs = common_crs(files, source_crs)
+    job = Job(Location.of(output), crs, layout, _cells_within(bounds, layout.grid), chosen, kind, None)
+    summary = run(job, files, workers=workers, overwrite=overwrite, listener=progress)
+    _warn(summary.totals)
+    return summary
+
+
+def _coordinates_mm(option: str, values: Sequence[float], count: int) -> list[int]:
+    if len(values) != count:
+        raise InputError(f"{option} takes {count} numbers, not {len(values)}.")
+    for value in values:
+        check_range(option, value, -_FARTHEST_M, _FARTHEST_M)
+    return [to_mm(value) for value in values]
+
+
+def _layout(cell_m: float | None, origin_m: Sequence[float], model: Model | None, settings: Settings) -> Layout:
+    if cell_m is None:
+        cell_m = model.card.footprint_m if model else DEFAULT_CELL_M
+    check_cell(cell_m)
+    cell_mm = to_mm(cell_m)
+    side_mm = to_mm(model.card.footprint_m) if model else cell_mm
+    if cell_m < settings.pixel_m:
+        raise InputError(f"--cell must be at least the setting pixel_m, which is {settings.pixel_m:g}.")
+    x_mm, y_mm = _coordinates_mm("--origin", origin_m, 2)
+    return Layout(Grid(cell_mm, x_mm % cell_mm, y_mm % cell_mm), side_mm)
+
+
+def _cells_within(bounds_m: Sequence[float] | None, grid: Grid) -> Box | None:
+    if bounds_m is None:
+        return None
+    box_mm = Box(*_coordinates_mm("--bounds", bounds_m, 4))
+    if not box_mm.area:
+        raise InputError("--bounds encloses nothing. Give west, south, east and north, in that order.")
+    return grid.cells_touching(box_mm)
+
+
+def _site_map(model: Model, crs: str, sites: PathLike | None, site: str | None) -> SiteMap:
+    if sites is None:
+        return SiteMap.of(model.card.sites, crs, {} if site is None else {site: None}, "--site")
+    from mapper.field.site_areas import read_site_areas  # loads a second copy of GDAL
+
+    return SiteMap.of(model.card.sites, crs, read_site_areas(Location.of(sites), crs), str(sites))
+
+
+def _warn(totals: Totals) -> None:
+    warn_of_withheld(totals.dropped_points["withheld"], totals.points)
+    if (share := totals.flagged_cells["extrapolated"] / totals.cells) > 0.25:
+        _log.warning(
+            f"{share:.0%} of the cells are unlike any of the model's plots and are flagged as extrapolated. "
+            "Their intervals do not cover that error: fit on plots from this kind of forest."
+        )

@@ -1,0 +1,34 @@
+"""Check and convert the options that several commands share."""
+
+import math
+import os
+from collections.abc import Iterable
+
+from mapper.errors import InputError
+from mapper.storage import PathLike
+
+Sources = PathLike | Iterable[PathLike]
+SMALLEST_CELL_M, LARGEST_CELL_M = 1, 500
+
+
+def as_list(sources: Sources | None) -> list[str]:
+    if sources is None:
+        return []
+    return [os.fspath(source) for source in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+
+
+def check_range(option: str, value: float | None, lowest: float, highest: float = math.inf) -> None:
+    if value is not None and not lowest <= value <= highest:
+        rule = f"{lowest:g} or more" if highest == math.inf else f"from {lowest:,} to {highest:,}"
+        raise InputError(f"{option} must be {rule}, not {value}.")
+
+
+def check_run(workers: int | None, seed: int = 0) -> None:
+    check_range("--workers", workers, 1)
+    check_range("--seed", seed, 0, 2**32 - 1)
+
+
+def check_cell(cell_m: float) -> None:
+    check_range("--cell", cell_m, SMALLEST_CELL_M, LARGEST_CELL_M)
+    if not math.isclose(cell_m, round(cell_m, 3), abs_tol=1e-9):
+        raise InputError(f"--cell must be a whole number of millimetres, such as {cell_m:.3f}.")

@@ -1,0 +1,1 @@
+"""Ground, footprints and variables: arrays in, arrays out, with no files and no Dask."""

@@ -1,0 +1,89 @@
+"""From points to measured footprints: the one path that map cells and field plots share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mapper.cells.footprints import Outline, halo
+from mapper.cells.ground import heights_above_ground
+from mapper.cells.measurements import Measurements
+from mapper.cells.metrics import footprint_variables
+from mapper.cells.pixels import PixelIndex, index_points
+from mapper.grid import MM_PER_M, Box, summed_area, to_mm
+from mapper.lidar.points import Points
+from mapper.settings import Heights, Settings
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """Indexed points with their heights."""
+
+    index: PixelIndex
+    heights_mm: NDArray[np.int32]
+    settings: Settings
+
+    @classmethod
+    def prepare(cls, batches: Sequence[Points], box_mm: Box, settings: Settings, heights: Heights) -> "Cloud":
+        """Get ready to measure footprints inside `box_mm`.
+
+        A footprint's values are final if `batches` hold every point within its halo. Other points, and
+        the order of the points, make no difference.
+        """
+        index = index_points(batches, box_mm.pad(halo(settings, heights).any_mm), to_mm(settings.pixel_m))
+        if heights is Heights.NORMALIZED:
+            return cls(index, index.points.records["z"].copy(), settings)
+        return cls(index, heights_above_ground(index, batches, to_mm(settings.ground_reach_m)), settings)
+
+    def measure_boxes(self, boxes_mm: NDArray[np.int64]) -> Measurements:
+        """Measure rectangles, given as (n, 4) of x0, y0, x1 and y1."""
+        boxes_mm = self._local(boxes_mm)
+        pixel_mm = self.index.pixel_mm
+        # A pixel belongs to the footprint that holds its centre.
+        west, south, east, north = (-((pixel_mm // 2 - boxes_mm) // pixel_mm)).T
+        summed = self._summed_scan
+        scanned = summed[north, east] + summed[south, west] - summed[north, west] - summed[south, east]
+        return Measurements.of(
+            *footprint_variables(self.index, self.heights_mm, boxes_mm, self.settings),
+            coverage=scanned / ((east - west) * (north - south)).clip(1),
+            area_m2=(boxes_mm[:, 2:] - boxes_mm[:, :2]).prod(axis=1) / MM_PER_M**2,
+        )
+
+    def measure_outline(self, outline: Outline) -> Measurements:
+        """Measure a circle or a polygon, as the rectangle around it with the points outside it removed."""
+        index, frame = self.index, self.index.points.box_mm
+        records = index.points.records
+        inside = outline.holds(records["x"] + np.int64(frame.x0), records["y"] + np.int64(frame.y0))
+        starts = np.r_[0, inside.cumsum()].astype(np.uint32)[index.starts]
+        cut = replace(index, points=Points(records[inside], frame), starts=starts)
+        y_mm, x_mm = np.indices(index.shape) * index.pixel_mm + index.pixel_mm // 2
+        scanned = self._scan[outline.holds(x_mm + frame.x0, y_mm + frame.y0)]
+        box_mm = self._local(np.array([outline.box_mm]))
+        return Measurements.of(
+            *footprint_variables(cut, self.heights_mm[inside], box_mm, self.settings),
+            coverage=np.array([scanned.sum() / max(scanned.size, 1)]),
+            area_m2=np.array([outline.area_m2]),
+        )
+
+    def _local(self, boxes_mm: NDArray[np.int64]) -> NDArray[np.int64]:
+        frame = self.index.points.box_mm
+        return np.ascontiguousarray(boxes_mm - (frame.x0, frame.y0, frame.x0, frame.y0))
+
+    @cached_property
+    def _scan(self) -> NDArray[np.bool_]:
+        """The pixels within the coverage radius of one that holds a return, centre to centre."""
+        rows, columns = self.index.shape
+        radius_mm, pixel_mm = to_mm(self.settings.coverage_radius_m), self.index.pixel_mm
+        reach = radius_mm // pixel_mm
+        occupied = np.pad(np.diff(self.index.starts).reshape(rows, columns) > 0, reach)
+        scan = np.zeros((rows, columns), np.bool_)
+        for dy, dx in np.ndindex(2 * reach + 1, 2 * reach + 1):
+            if ((dx - reach) ** 2 + (dy - reach) ** 2) * pixel_mm**2 <= radius_mm**2:
+                scan |= occupied[dy : dy + rows, dx : dx + columns]
+        return scan
+
+    @cached_property
+    def _summed_scan(self) -> NDArray[np.int32]:
+        return summed_area(self._scan)

@@ -1,0 +1,210 @@
+"""Heights above the triangulated ground.
+
+Only ground within the reach of a point can change its height, whichever other points are present. That
+is what makes a map independent of how its survey was tiled.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mapper.cells.delaunay import (
+    FIRST_TRIANGLE,
+    exact_sign,
+    locate,
+    next_corner,
+    step_toward,
+    triangle_of,
+    triangulate,
+    weights,
+)
+from mapper.cells.pixels import PixelIndex
+from mapper.kernel import inlined, kernel
+from mapper.lidar.points import Points, Records
+
+NO_HEIGHT = np.iinfo(np.int32).min
+# Points walked together: enough to keep the CPU's pipeline full, few enough to stay in its first cache.
+_WALKERS = 1024
+
+
+def heights_above_ground(index: PixelIndex, batches: Sequence[Points], reach_mm: int) -> NDArray[np.int32]:
+    """Height in millimetres of each indexed point over the ground in `batches`, or `NO_HEIGHT`."""
+    frame = index.points.box_mm
+    window = frame.pad(reach_mm).shift(-frame.x0, -frame.y0)
+    ground_mm = np.empty((sum(map(len, batches)) + 1, 3), np.int32)
+    count = 0
+    for batch in batches:
+        count += _copy_ground(batch.records, batch.offset_in(frame), tuple(window), ground_mm[count:])
+    mesh = triangulate(ground_mm[:count])
+    del ground_mm
+    compact = np.zeros(len(mesh.corners), np.bool_)
+    _mark_compact(mesh.vertices, mesh.corners, reach_mm, compact)
+    records = index.points.records
+    triangles = np.empty(len(records), np.uint32)
+    _seed_walks(*mesh, index.starts, index.shape, index.pixel_mm, triangles)
+    _finish_walks(*mesh, records, triangles, np.empty(_WALKERS, np.uint32))
+    heights_mm = triangles.view(np.int32)
+    _subtract_ground(*mesh, compact, reach_mm, records, triangles, heights_mm)
+    return heights_mm
+
+
+@kernel
+def _copy_ground(
+    records: Records, offset_mm: tuple[int, int], window_mm: tuple[int, ...], ground_mm: NDArray[np.int32]
+) -> int:
+    x0, y0, x1, y1 = window_mm
+    count = 0
+    for point in records:
+        x, y = point.x + offset_mm[0], point.y + offset_mm[1]
+        ground_mm[count, 0], ground_mm[count, 1], ground_mm[count, 2] = x, y, point.z
+        count += (point.ground != 0) & (x0 <= x) & (x < x1) & (y0 <= y) & (y < y1)
+    return count
+
+
+@inlined
+def _distance2(vertices: NDArray[np.int32], vertex: int, x: int, y: int) -> int:
+    dx, dy = vertices[vertex, 0] - x, vertices[vertex, 1] - y
+    return dx * dx + dy * dy
+
+
+@kernel
+def _mark_compact(
+    vertices: NDArray[np.int32], corners: NDArray[np.uint32], reach_mm: int, compact: NDArray[np.bool_]
+) -> None:
+    """Mark the triangles whose circumcircle's diameter, abc / (2 area), is at most the reach."""
+    limit, u = reach_mm * reach_mm, np.uint64
+    for t in range(FIRST_TRIANGLE, len(corners)):
+        a, b, c = corners[t, 0], corners[t, 1], corners[t, 2]
+        x, y = np.int64(vertices[a, 0]), np.int64(vertices[a, 1])
+        ab, ac = _distance2(vertices, b, x, y), _distance2(vertices, c, x, y)
+        bc = _distance2(vertices, c, np.int64(vertices[b, 0]), np.int64(vertices[b, 1]))
+        if max(ab, ac, bc) <= limit:
+            area2 = weights(vertices, corners, t, x, y)[0]
+            excess = exact_sign(
+                float(ab) * ac * bc - float(limit) * area2 * area2,
+                u(ab) * u(ac) * u(bc) - u(limit) * u(area2) * u(area2),
+            )
+            compact[t] = excess <= 0
+
+
+@kernel
+def _seed_walks(
+    vertices: NDArray[np.int32],
+    corners: NDArray[np.uint32],
+    twins: NDArray[np.uint32],
+    starts: NDArray[np.uint32],
+    shape: tuple[int, int],
+    pixel_mm: int,
+    triangles: NDArray[np.uint32],
+) -> None:
+    """Start each point in the triangle under its pixel's centre. Rows alternate, to keep walks short."""
+    rows, columns = shape
+    t = FIRST_TRIANGLE
+    for row in range(rows):
+        for i in range(columns):
+            column = columns - 1 - i if row & 1 else i
+            begin, end = starts[row * columns + column], starts[row * columns + column + 1]
+            if begin < end:
+                x, y = column * pixel_mm + pixel_mm // 2, row * pixel_mm + pixel_mm // 2
+                t = locate(vertices, corners, twins, t, x, y)
+                for point in range(begin, end):
+                    triangles[point] = t
+
+
+@kernel
+def _finish_walks(
+    vertices: NDArray[np.int32],
+    corners: NDArray[np.uint32],
+    twins: NDArray[np.uint32],
+    records: Records,
+    triangles: NDArray[np.uint32],
+    walkers: NDArray[np.uint32],
+) -> None:
+    """Move every point to its triangle.
+
+    Many points take one step each in turn. Walking one point at a time would mispredict where it stops.
+    """
+    for first in range(0, len(records), len(walkers)):
+        walking = min(len(walkers), len(records) - first)
+        for i in range(walking):
+            walkers[i] = first + i
+        while walking:
+            still = 0
+            for i in range(walking):
+                point = walkers[i]
+                t = np.int64(triangles[point])
+                x, y = np.int64(records[point].x), np.int64(records[point].y)
+                neighbour, arrived = step_toward(vertices, corners, twins, t, x, y)
+                triangles[point] = neighbour + arrived * (t - neighbour)
+                walkers[still] = point
+                still += 1 - arrived
+            walking = still
+
+
+@kernel
+def _subtract_ground(
+    vertices: NDArray[np.int32],
+    corners: NDArray[np.uint32],
+    twins: NDArray[np.uint32],
+    compact: NDArray[np.bool_],
+    reach_mm: int,
+    records: Records,
+    triangles: NDArray[np.uint32],
+    heights_mm: NDArray[np.int32],
+) -> None:
+    for i in range(len(records)):
+        x, y, z = np.int64(records[i].x), np.int64(records[i].y), records[i].z
+        t = np.int64(triangles[i])
+        if not compact[t]:
+            # A point on an edge belongs to both triangles, so it must not matter which the walk reached.
+            for k, weight in enumerate(weights(vertices, corners, t, x, y)):
+                if weight == 0 and compact[triangle_of(twins[triangles[i], k])]:
+                    t = triangle_of(twins[triangles[i], k])
+        if compact[t]:
+            heights_mm[i] = z - _interpolate(vertices, corners, t, x, y)
+        else:
+            nearest = _nearest_vertex(vertices, corners, twins, t, x, y)
+            in_reach = _distance2(vertices, nearest, x, y) <= reach_mm * reach_mm
+            heights_mm[i] = z - vertices[nearest, 2] if in_reach else NO_HEIGHT
+
+
+@inlined
+def _interpolate(vertices: NDArray[np.int32], corners: NDArray[np.uint32], t: int, x: int, y: int) -> int:
+    """The triangle's elevation at (x, y), to the nearest millimetre, in exact arithmetic."""
+    wa, wb, wc = weights(vertices, corners, t, x, y)
+    za, zb, zc = vertices[corners[t, 0], 2], vertices[corners[t, 1], 2], vertices[corners[t, 2], 2]
+    lowest, area2 = np.int64(min(za, zb, zc)), wa + wb + wc
+    rise = wa * (za - lowest) + wb * (zb - lowest) + wc * (zc - lowest)
+    return lowest + np.int64(np.uint64(rise + area2 // 2) // np.uint64(area2))
+
+
+@kernel
+def _nearest_vertex(
+    vertices: NDArray[np.int32], corners: NDArray[np.uint32], twins: NDArray[np.uint32], t: int, x: int, y: int
+) -> int:
+    """The vertex nearest (x, y); of equals, the first in (x, y) order.
+
+    In a Delaunay mesh any other vertex has a neighbour that ranks better, so a greedy walk finds it.
+    """
+    k = 0
+    for other in (1, 2):
+        if _rank(vertices, corners[t, other], x, y) < _rank(vertices, corners[t, k], x, y):
+            k = other
+    best, first = _rank(vertices, corners[t, k], x, y), t
+    # The corners of the enclosing square are far beyond any reach, and have no full ring of triangles.
+    while corners[t, k] >= 4:
+        rank = _rank(vertices, corners[t, next_corner(k)], x, y)
+        if rank < best:
+            best, first, k = rank, t, next_corner(k)
+        else:
+            edge = twins[t, next_corner(k)]
+            t, k = triangle_of(edge), next_corner(edge & 3)
+            if t == first:
+                break
+    return corners[t, k]
+
+
+@inlined
+def _rank(vertices: NDArray[np.int32], vertex: int, x: int, y: int) -> tuple[int, int, int]:
+    return _distance2(vertices, vertex, x, y), vertices[vertex, 0], vertices[vertex, 1]

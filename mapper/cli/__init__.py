@@ -1,0 +1,20 @@
+"""The command line: parse, call the Python API, and show progress and results."""
+
+import sys
+
+from mapper.errors import IncompleteError, InputError
+
+
+def main() -> None:
+    """A user's mistake is one message and status 2. An incomplete product is status 1."""
+    from mapper.cli.arguments import spread_lists
+    from mapper.cli.commands import app
+
+    try:
+        app(spread_lists(sys.argv[1:]), prog_name="mapper")
+    except (InputError, IncompleteError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        print(f"Error: {error}. Once that is mended, the same command resumes.", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,87 @@
+"""Options that take lists or pairs, and options from a TOML file."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from mapper.errors import InputError, choices
+
+_LIST_OPTIONS = ("--lidar", "--target")
+_TABLE_OPTIONS = ("settings", "columns")
+
+
+def spread_lists(arguments: Sequence[str]) -> list[str]:
+    """Repeat a list option before each of its values, so that it can take a shell's glob.
+
+    >>> spread_lists(["--lidar", "a", "b", "-o", "c"])
+    ['--lidar', 'a', '--lidar', 'b', '-o', 'c']
+    """
+    spread: list[str] = []
+    option = None
+    for argument in arguments:
+        if argument.startswith("-"):
+            option = argument if argument in _LIST_OPTIONS else None
+        elif option and spread[-1] != option:
+            spread.append(option)
+        spread.append(argument)
+    return spread
+
+
+def pairs(option: str, texts: Sequence[str] | None) -> dict[str, str]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
+    return {_key(name): value.strip() for name, value in (text.split("=", 1) for text in texts or ())}
+
+
+def _key(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def load_config(context: typer.Context, file: Path | None) -> None:
+    """Make the file's values the defaults of the command's options."""
+    if file is None:
+        return
+    try:
+        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot open {file}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{file} is not TOML in UTF-8: {error}. Text needs quotes, as in model = 'hbm'.") from error
+    options = {option.name: option for option in context.command.params if option.name and option.name != "config"}
+    defaults: dict[str, Any] = {}
+    for written, value in values.items():
+        name = _key(written)
+        if name not in options:
+            raise InputError(
+                f"{file}: `mapper {context.info_name}` has no option {written!r}. {choices(name, options)}"
+            )
+        if isinstance(value, dict):
+            # Tables merge with the same option on the command line, which wins.
+            context.meta[name] = [f"{key}={_text(entry)}" for key, entry in value.items()]
+            if name not in _TABLE_OPTIONS:
+                raise InputError(f"{file}: {written} takes a value, not a table.")
+        elif options[name].multiple or options[name].nargs != 1:
+            defaults[name] = [_text(entry) for entry in (value if isinstance(value, list) else [value])]
+        elif isinstance(value, list):
+            raise InputError(f"{file}: {written} takes one value, not a list.")
+        else:
+            defaults[name] = _text(value)
+    context.default_map = defaults
+
+
+def _text(value: object) -> str:
+    """The value as it would be typed, so that it meets the same checks."""
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def api_options(context: typer.Context) -> dict[str, Any]:
+    """The command's options as keywords of the Python function of the same name."""
+    options = {name: value for name, value in context.params.items() if name != "config" and value not in (None, ())}
+    for name in _TABLE_OPTIONS:
+        if name in context.params:
+            options[name] = pairs(f"--{name[:-1]}", [*context.meta.get(name, ()), *options.get(name, ())])
+    return options

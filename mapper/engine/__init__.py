@@ -1,0 +1,1 @@
+"""Plans, tasks, completion records and clusters."""

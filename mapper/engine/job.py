@@ -1,0 +1,82 @@
+"""Everything that a task needs besides its own description. Each worker receives it once."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+from mapper.cells.footprints import Layout, halo
+from mapper.grid import Box, CellSet, Grid
+from mapper.lidar.points import Region
+from mapper.models.model import Model
+from mapper.models.sites import SiteMap
+from mapper.settings import Heights, Settings
+from mapper.storage import Location, digest
+
+WORK_FOLDER = ".mapper"
+# Raise this when the layout of a part changes, or the same input would give other values.
+WORK_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A model, and how cells get their site effects."""
+
+    model: Model
+    sites: SiteMap
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    output: Location
+    crs: str
+    layout: Layout
+    bounds: Box | None
+    """The cells to map, or None for all."""
+    settings: Settings
+    heights: Heights
+    estimator: Estimator | None
+    """None maps the variables alone."""
+
+    @property
+    def grid(self) -> Grid:
+        return self.layout.grid
+
+    @cached_property
+    def recipe(self) -> dict[str, object]:
+        """All that decides a cell's values, apart from the points."""
+        estimator = self.estimator
+        return {
+            "model": estimator and estimator.model.fingerprint,
+            "sites": estimator and estimator.sites.fingerprint,
+            "seed": estimator and estimator.seed,
+            "crs": self.crs,
+            "grid": asdict(self.grid),
+            "footprint_mm": self.layout.side_mm,
+            "bounds": self.bounds and list(self.bounds),
+            "heights": self.heights.value,
+            "settings": self.settings.model_dump(mode="json"),
+        }
+
+    @cached_property
+    def work(self) -> Location:
+        """The folder of this recipe's parts and strips."""
+        return self.output / WORK_FOLDER / digest(WORK_FORMAT, self.recipe)
+
+    @property
+    def parts(self) -> Location:
+        return self.work / "parts"
+
+    @property
+    def strips(self) -> Location:
+        return self.work / "strips"
+
+    def cells_reached(self, box_mm: Box) -> Box:
+        """The cells whose values points inside this box can change."""
+        reach_mm = halo(self.settings, self.heights).widest_mm + self.layout.margin_mm
+        cells = self.grid.cells_touching(box_mm.pad(reach_mm))
+        return cells.clip(self.bounds) if self.bounds else cells
+
+    def region(self, cells: CellSet | Box) -> Region:
+        """Where the points lie that can change these cells."""
+        box, mask = (cells, None) if isinstance(cells, Box) else (cells.box, cells.mask)
+        return Region(self.grid.box_mm(box), halo(self.settings, self.heights).widen(self.layout.margin_mm), mask)

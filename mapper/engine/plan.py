@@ -1,0 +1,142 @@
+"""Share the cells of a survey between tasks, from file headers alone.
+
+A cell that only one file can affect is that file's own. The others are seam cells: they are grouped in
+blocks, and finished from the strips that the files leave behind.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mapper.engine.job import Job
+from mapper.grid import Box, CellSet
+from mapper.lidar.catalog import LidarFile
+from mapper.storage import digest
+
+# A file beyond either limit is not held in memory: all its cells are seam cells.
+HELD_POINTS = 20_000_000
+HELD_CELLS = 1 << 17
+BLOCK_POINTS = 16_000_000
+# Blocks are a power of two cells wide and at least this, so they seldom split the seams of round tiles.
+BLOCK_MM = 512_000
+BLOCK_CELLS = 256
+# Files are taken in columns this many blocks wide, so few strips wait for a neighbour at any time.
+_SWEEP_BLOCKS = 16
+
+
+class Claim(NamedTuple):
+    """The cells that a file can affect."""
+
+    cells: Box
+    spills: bool
+    """Whether all of them are seam cells, even with no other file near."""
+
+
+def seam_cells(box: Box, claims: Iterable[Claim]) -> CellSet:
+    count = np.zeros((box.height, box.width), np.int32)
+    for cells, spills in claims:
+        count[cells.index_in(box)] += 1 + spills
+    return CellSet(box, count > 1)
+
+
+@dataclass(frozen=True)
+class FileTask:
+    """Decode a file, write its strips, and finish its own cells."""
+
+    file: LidarFile
+    claim: Claim
+    neighbours: tuple[Box, ...]
+    """The cells that it shares with each other file."""
+    blocks: tuple[Box, ...]
+    """The seam blocks that need its points."""
+    key: str
+    strips_key: str
+
+    def seams_in(self, box: Box) -> CellSet:
+        return seam_cells(box, [self.claim, *(Claim(cells, False) for cells in self.neighbours)])
+
+
+@dataclass(frozen=True)
+class SeamTask:
+    """Finish the seam cells of one block."""
+
+    block: Box
+    claims: tuple[Claim, ...]
+    strips_keys: tuple[str, ...]
+    key: str
+
+    def cells(self) -> CellSet:
+        return seam_cells(self.block, self.claims)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A task's key names its part, and changes with its cells or with any file that can affect them."""
+
+    files: list[FileTask]
+    seams: list[SeamTask]
+
+    @property
+    def keys(self) -> list[str]:
+        return [task.key for task in self.files] + [task.key for task in self.seams]
+
+
+def make_plan(catalog: Sequence[LidarFile], job: Job) -> Plan:
+    side = min(1 << ((BLOCK_MM - 1) // job.grid.cell_mm).bit_length(), BLOCK_CELLS)
+    reached = [(job.cells_reached(file.box_mm), file) for file in catalog if file.box_mm.area]
+    reached = [(cells, file) for cells, file in reached if cells.area]
+    reached.sort(key=lambda pair: (pair[0].x0 // (side * _SWEEP_BLOCKS), pair[0].y0, pair[0].x0))
+    files = [file for _, file in reached]
+    claims = [Claim(cells, file.points > HELD_POINTS or cells.area > HELD_CELLS) for cells, file in reached]
+    members = defaultdict(list)
+    for i, claim in enumerate(claims):
+        for block in claim.cells.blocks(side):
+            members[block].append(i)
+
+    neighbours: list[set[Box]] = [set() for _ in files]
+    blocks: list[list[Box]] = [[] for _ in files]
+    shared_blocks = []
+    for whole, near in members.items():
+        for block, sharing in _divide(whole, near, files, claims):
+            shared_blocks.append((block, list(sharing)))
+            for i, others in sharing.items():
+                blocks[i].append(block)
+                if not claims[i].spills:
+                    neighbours[i].update(claims[j].cells.clip(claims[i].cells) for j in others)
+
+    file_tasks = []
+    for file, claim, around, needed_by in zip(files, claims, neighbours, blocks, strict=True):
+        shared, wanted = tuple(sorted(around)), tuple(sorted(needed_by))
+        key = digest(file.fingerprint, claim, shared)
+        file_tasks.append(FileTask(file, claim, shared, wanted, key, digest(key, wanted)))
+    seam_tasks = []
+    for block, near in shared_blocks:
+        clipped = tuple(Claim(claims[i].cells.clip(block), claims[i].spills) for i in near)
+        key = digest(block, sorted(zip((files[i].fingerprint for i in near), clipped, strict=True)))
+        seam_tasks.append(SeamTask(block, clipped, tuple(file_tasks[i].strips_key for i in near), key))
+    return Plan(file_tasks, seam_tasks)
+
+
+def _divide(
+    block: Box, near: list[int], files: Sequence[LidarFile], claims: Sequence[Claim]
+) -> Iterator[tuple[Box, dict[int, list[int]]]]:
+    """Halve a block until its points suit one task.
+
+    Yields each piece that has seam cells, with the files that affect them and the files that each meets.
+    """
+    x0, y0, x1, y1 = np.array([claims[i].cells.clip(block) for i in near]).T
+    sharing = {}
+    for k, i in enumerate(near):
+        meets = (np.maximum(x0, x0[k]) < np.minimum(x1, x1[k])) & (np.maximum(y0, y0[k]) < np.minimum(y1, y1[k]))
+        others = [near[m] for m in np.flatnonzero(meets) if m != k]
+        if meets[k] and (others or claims[i].spills):
+            sharing[i] = others
+    points = sum(files[i].points * claims[i].cells.clip(block).area / claims[i].cells.area for i in sharing)
+    if points > BLOCK_POINTS and block.area > 1:
+        for half in block.halves():
+            yield from _divide(half, list(sharing), files, claims)
+    elif sharing:
+        yield block, sharing

@@ -1,0 +1,101 @@
+"""Run the tasks of a plan whose parts are missing. Resume, repair and update are all this one step."""
+
+from collections import Counter, defaultdict, deque
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+
+from mapper.engine.cluster import start_workers, worker_count
+from mapper.engine.job import Job
+from mapper.engine.plan import FileTask, Plan, SeamTask
+from mapper.engine.tasks import Receipt, decode_file, finish_seams
+from mapper.grid import Box
+from mapper.progress import Listener, Stage
+
+
+@dataclass
+class Effort:
+    """What one call of a command did, as opposed to what its product holds."""
+
+    workers: int = 0
+    tasks: int = 0
+    points_decoded: int = 0
+    true_boxes_mm: dict[str, Box] = field(default_factory=dict)
+    """By fingerprint, for files whose headers claim too little."""
+
+
+class _Queue:
+    """The missing tasks. A seam task goes first once its strips exist, so that scratch stays small."""
+
+    def __init__(self, plan: Plan, job: Job) -> None:
+        self.finished = {part.name for part in job.parts.children()}
+        seams = [task for task in plan.seams if task.key not in self.finished]
+        self.readers = Counter(key for task in seams for key in task.strips_keys)
+        self.unwritten = set(self.readers) - {strips.name for strips in job.strips.children()}
+        self.files = deque(t for t in plan.files if t.key not in self.finished or t.strips_key in self.unwritten)
+        self.seams_left = len(seams)
+        self.ready: deque[SeamTask] = deque()
+        self._waiting: defaultdict[str, list[SeamTask]] = defaultdict(list)
+        self._lacking: Counter[str] = Counter()
+        for task in seams:
+            for key in self.unwritten.intersection(task.strips_keys):
+                self._waiting[key].append(task)
+                self._lacking[task.key] += 1
+            if not self._lacking[task.key]:
+                self.ready.append(task)
+
+    def strips_written(self, key: str) -> None:
+        for task in self._waiting.pop(key, ()):
+            self._lacking[task.key] -= 1
+            if not self._lacking[task.key]:
+                self.ready.append(task)
+
+    def strips_used(self, task: SeamTask) -> list[str]:
+        """The strips that no task needs any more."""
+        self.readers.subtract(task.strips_keys)
+        return [key for key in task.strips_keys if not self.readers[key]]
+
+
+def run_missing(plan: Plan, job: Job, requested_workers: int | None, listener: Listener | None, effort: Effort) -> None:
+    queue = _Queue(plan, job)
+    tasks = len(queue.files) + queue.seams_left
+    if not tasks:
+        return
+    points = sum(task.file.points for task in queue.files)
+    # One file that is held in memory is one long task, whatever small ones follow it.
+    parallel = tasks if any(task.claim.spills for task in queue.files) else len(queue.files) or tasks
+    count = worker_count(requested_workers, points, parallel)
+    effort.workers = max(effort.workers, count)
+    running: dict[Future[Receipt], FileTask | SeamTask] = {}
+    files_left = len(queue.files)
+    seams_stage = None
+    with start_workers(count, job) as workers:
+        files_stage = Stage(listener, "Mapping", points, "points")
+        while running or queue.ready or queue.files:
+            while len(running) < workers.count and (queue.ready or queue.files):
+                # The last files go before the seams, whose shorter tasks then even out the finish.
+                if queue.ready and not 0 < len(queue.files) <= 2 * workers.count:
+                    seam = queue.ready.popleft()
+                    running[workers.submit(finish_seams, seam)] = seam
+                else:
+                    file = queue.files.popleft()
+                    wants = file.strips_key in queue.unwritten, file.key not in queue.finished
+                    running[workers.submit(decode_file, file, *wants)] = file
+            if not files_left and not seams_stage:
+                seams_stage = Stage(listener, "Seams", queue.seams_left, "blocks")
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                task, receipt = running.pop(future), future.result()
+                effort.tasks += 1
+                if isinstance(task, FileTask):
+                    files_left -= 1
+                    effort.points_decoded += task.file.points
+                    files_stage.advance(task.file.points)
+                    if receipt.true_box_mm:
+                        effort.true_boxes_mm[task.file.fingerprint] = receipt.true_box_mm
+                    else:
+                        queue.strips_written(task.strips_key)
+                else:
+                    queue.seams_left -= 1
+                    if seams_stage:
+                        seams_stage.advance()
+                    for key in [receipt.lost_strips] if receipt.lost_strips else queue.strips_used(task):
+                        (job.strips / key).remove()

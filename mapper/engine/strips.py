@@ -1,0 +1,68 @@
+"""Scratch files that carry the points near a file's seams to the blocks that need them.
+
+A file leaves one uncompressed zip archive, for its index and checksums. Each member holds raw point
+records for one block, counted from the corner of that block's region.
+"""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from mapper.engine.job import Job
+from mapper.engine.plan import FileTask, SeamTask
+from mapper.grid import Box
+from mapper.lidar.points import POINT, Points
+
+# With more blocks than this in reach, halving a batch is cheaper than filtering it for each.
+_FEW_BLOCKS = 4
+
+
+class LostStripsError(Exception):
+    """The strips named by the first argument are missing or damaged, and must be decoded again."""
+
+
+def _prefix(block: Box) -> str:
+    return "{}_{}_{}_{}/".format(*block)
+
+
+class StripWriter:
+    def __init__(self, archive: zipfile.ZipFile, job: Job, task: FileTask) -> None:
+        self._archive, self._job, self._task = archive, job, task
+        self._reach_mm = {block: job.region(block).box_mm for block in task.blocks}
+
+    def add(self, points: Points) -> None:
+        self._route(points, self._task.blocks)
+
+    def _route(self, points: Points, blocks: Sequence[Box]) -> None:
+        blocks = [block for block in blocks if len(points) and self._reach_mm[block].meets(points.box_mm)]
+        if len(blocks) > _FEW_BLOCKS:
+            extent = Box.around(blocks)
+            blocks.sort(key=lambda block: block.x0 if extent.width >= extent.height else block.y0)
+            for half in (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]):
+                self._route(self._job.region(Box.around(half)).select(points), half)
+            return
+        for block in blocks:
+            if strip := self._job.region(self._task.seams_in(block)).select(points):
+                name = f"{_prefix(block)}{len(self._archive.filelist)}"
+                self._archive.writestr(name, strip.records.view(np.uint8).data)
+
+
+@contextmanager
+def write_strips(job: Job, task: FileTask) -> Iterator[StripWriter]:
+    with (job.strips / task.strips_key).create() as stream, zipfile.ZipFile(stream, "w") as archive:
+        yield StripWriter(archive, job, task)
+
+
+def read_strips(job: Job, task: SeamTask) -> Iterator[Points]:
+    prefix, box_mm = _prefix(task.block), job.region(task.block).box_mm
+    for key in task.strips_keys:
+        try:
+            with (job.strips / key).open() as stream, zipfile.ZipFile(stream) as archive:
+                for name in archive.namelist():
+                    if name.startswith(prefix):
+                        # Kernels are compiled for writable arrays; a read-only one would compile them again.
+                        yield Points(np.frombuffer(bytearray(archive.read(name)), POINT), box_mm)
+        except (FileNotFoundError, zipfile.BadZipFile) as error:
+            raise LostStripsError(key) from error

@@ -1,0 +1,54 @@
+"""What a run reports."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from mapper.engine.job import Job
+from mapper.grid import MM_PER_M
+from mapper.quality import Quality
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counts over the whole product."""
+
+    files: int
+    points: int
+    dropped_points: dict[str, int]
+    """By kind: withheld, noise and duplicate."""
+    cell_m: float
+    cells: int
+    """Those that hold points."""
+    scanned_ha: float
+    flagged_cells: dict[str, int]
+    site_cells: dict[str, int]
+    """Cells by where their site effect came from: given, near_plots or population."""
+    means: dict[str, float]
+    """Of each target, over the scanned area."""
+
+    @classmethod
+    def of(cls, counts: Counter[str], job: Job, files: int) -> "Totals":
+        cell_m = job.grid.cell_mm / MM_PER_M
+        targets = job.estimator.model.targets if job.estimator else ()
+        site_kinds = ("given", "near_plots", "population") if job.estimator else ()
+        return cls(
+            files=files,
+            points=counts["decoded"],
+            dropped_points={kind: counts[kind] for kind in ("withheld", "noise", "duplicate")},
+            cell_m=cell_m,
+            cells=counts["cells"],
+            scanned_ha=counts["scanned_cells"] * cell_m**2 / 10_000,
+            flagged_cells={flag.label: counts[f"flag:{flag.label}"] for flag in Quality},
+            site_cells={kind: counts[f"site:{kind}"] for kind in site_kinds},
+            means={t: counts[f"sum:{t}"] / counts[f"weight:{t}"] for t in targets if counts[f"weight:{t}"]},
+        )
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    output: str
+    totals: Totals
+    points_decoded: int
+    """By this call; 0 if the product was already up to date."""
+    workers: int
+    seconds: float

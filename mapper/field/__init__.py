@@ -1,0 +1,1 @@
+"""Field plots and the tables and outlines that describe them."""

@@ -1,0 +1,18 @@
+"""The one set of numba options that every CPU kernel uses."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def kernel(function: F) -> F:
+    """Compile on first use and cache on disk. No fast-math: results must not depend on the CPU."""
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def inlined(function: F) -> F:
+    """A helper of kernels that is too hot to pay for a call."""
+    return cast(F, numba.njit(error_model="numpy", forceinline=True)(function))

@@ -1,0 +1,1 @@
+"""Any source of lidar to cleaned points in whole millimetres."""

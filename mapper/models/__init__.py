@@ -1,0 +1,1 @@
+"""Models from lidar variables to forest attributes, and their validation."""

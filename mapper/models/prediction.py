@@ -1,0 +1,31 @@
+"""What every kind of model gives for a target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+STORED_DRAWS = 100
+# Draws are stored as float16, whose largest value is 65,504.
+LARGEST_TARGET = 30_000
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One row for each cell or plot; NaN where it has no point with a height."""
+
+    mean: NDArray[np.float32]
+    sd: NDArray[np.float32]
+    q05: NDArray[np.float32]
+    q95: NDArray[np.float32]
+    draws: NDArray[np.float16]
+    """(n, STORED_DRAWS) draws of the expected value, which average to `mean`."""
+    residual_sd: NDArray[np.float32]
+    extrapolated: NDArray[np.bool_]
+
+    def columns(self, target: str) -> dict[str, NDArray[Any]]:
+        return {target: self.mean, f"{target}_sd": self.sd, f"{target}_q05": self.q05, f"{target}_q95": self.q95}
+
+    def layers(self, target: str) -> dict[str, NDArray[Any]]:
+        return self.columns(target) | {f"{target}_draws": self.draws, f"{target}_residual_sd": self.residual_sd}

@@ -1,0 +1,1 @@
+"""The rasters that a run publishes."""

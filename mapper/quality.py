@@ -1,0 +1,20 @@
+"""The bits of the `quality` layer. Their values are part of the product format."""
+
+from enum import IntFlag
+
+# A footprint with less of its area scanned is flagged.
+FULL_COVERAGE = 0.9
+# The tallest known tree is 116 m, and a crown over a slope measures somewhat more.
+TALLEST_CANOPY_M = 130.0
+
+
+class Quality(IntFlag):
+    NO_DATA = 1
+    PARTIAL_COVERAGE = 2
+    NO_GROUND = 4
+    IMPLAUSIBLE_HEIGHT = 8
+    EXTRAPOLATED = 16
+
+    @property
+    def label(self) -> str:
+        return " ".join(str(flag.name).lower() for flag in self)

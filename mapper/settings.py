@@ -1,0 +1,63 @@
+"""How points become variables. A model stores its settings, and mapping uses the model's."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from mapper.errors import InputError, choices
+
+
+def _split_classes(value: object) -> object:
+    return str(value).replace(",", " ").split() if isinstance(value, str | int) else value
+
+
+Classes = Annotated[tuple[Annotated[int, Field(ge=0, le=255)], ...], BeforeValidator(_split_classes)]
+
+
+class Heights(StrEnum):
+    """What z means in the files. It describes a survey, so a model does not store it."""
+
+    RAW = "raw"
+    NORMALIZED = "normalized"
+
+    @classmethod
+    def parse(cls, name: str) -> "Heights":
+        if name.lower() not in list(cls):
+            raise InputError(f"--heights cannot be {name!r}. {choices(name, map(str, cls))}")
+        return cls(name.lower())
+
+
+class Settings(BaseModel):
+    """See docs/variables.md for the meaning of each."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    ground_classes: Classes = (2, 9)
+    noise_classes: Classes = (7, 18)
+    keep_withheld: bool = False
+    # The triangulation's integer predicates are exact up to this limit.
+    ground_reach_m: float = Field(default=40.0, ge=1, le=200)
+    canopy_height_m: float = Field(default=2.0, ge=0.1, le=50)
+    pixel_m: float = Field(default=1.0, ge=0.25, le=10)
+    grey_step_m: float = Field(default=0.25, ge=0.01, le=10)
+    coverage_radius_m: float = Field(default=2.0, ge=0, le=10)
+
+    @model_validator(mode="after")
+    def _classes_differ(self) -> Self:
+        if both := set(self.ground_classes) & set(self.noise_classes):
+            raise ValueError(f"class {min(both)} cannot be both ground and noise")
+        return self
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object] | None) -> "Settings":
+        for name in values or {}:
+            if name not in cls.model_fields:
+                raise InputError(f"There is no setting {name!r}. {choices(name, cls.model_fields)}")
+        try:
+            return cls.model_validate(values or {})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = f"{fault['loc'][0]} = {fault['input']!r}" if fault["loc"] else "classes"
+            raise InputError(f"Correct the setting {where}: {fault['msg']}.") from error

@@ -1,0 +1,1 @@
+"""A simulated forest and its scan, with known truth."""
