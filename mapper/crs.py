@@ -78,4 +78,5 @@ def transform(xy: ArrayLike, source: str, target: str) -> NDArray[np.float64]:
     points = np.asarray(xy, np.float64).reshape(-1, 2)
     if same(source, target):
         return points
-    return np.column_stack(_transformer(source, target).transform(*points.T.tolist()))
+    x, y = points.T.tolist()
+    return np.column_stack(_transformer(source, target).transform(x, y))

@@ -4,8 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import numba
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., object])
+
+# To a signed 64-bit integer. numba would make a float of a variable that is signed in one place and unsigned in another.
+widen = cast(Callable[[object], int], np.int64)
 
 
 def kernel(function: F) -> F:

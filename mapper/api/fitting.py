@@ -132,7 +132,7 @@ def _warn_of_unused(
             (np.isnan(column), "have no value"),
             (~canopy & (column > 0), "have no tree in the lidar"),
         ):
-            if ids := [plots[i].id for i in np.flatnonzero(rows)]:
+            if ids := [plots[i].id for i in np.flatnonzero(rows).tolist()]:
                 _log.warning(f"{len(ids)} plots {reason}, so {target} is fitted without them: {listing(ids, most=10)}.")
 
 

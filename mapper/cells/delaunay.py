@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mapper.kernel import inlined, kernel
+from mapper.kernel import inlined, kernel, widen
 
 # Products below are exact in 64 bits, or decided safely in floats, for coordinates up to here.
 LARGEST_COORDINATE_MM = 1 << 24
@@ -112,13 +112,13 @@ def exact_sign(approximate: float, wrapped: np.uint64) -> int:
     """
     if abs(approximate) > 2.0**61:
         return 1 if approximate > 0 else -1
-    return np.int64(wrapped)
+    return widen(wrapped)
 
 
 @inlined
 def _must_flip(vertices: NDArray[np.int32], a: int, b: int, c: int, d: int) -> bool:
     """Whether the edge bc, between the triangles abc and dcb, must give way to ad."""
-    x, y = np.int64(vertices[a, 0]), np.int64(vertices[a, 1])
+    x, y = widen(vertices[a, 0]), widen(vertices[a, 1])
     bx, by = vertices[b, 0] - x, vertices[b, 1] - y
     cx, cy = vertices[c, 0] - x, vertices[c, 1] - y
     dx, dy = vertices[d, 0] - x, vertices[d, 1] - y
@@ -163,7 +163,7 @@ def _insert_all(
     """
     count, t = 3, FIRST_TRIANGLE
     for p in range(4, len(vertices)):
-        x, y = np.int64(vertices[p, 0]), np.int64(vertices[p, 1])
+        x, y = widen(vertices[p, 0]), widen(vertices[p, 1])
         t = locate(vertices, corners, twins, t, x, y)
         a, b, c = corners[t, 0], corners[t, 1], corners[t, 2]
         wa, wb, wc = weights(vertices, corners, t, x, y)
@@ -199,10 +199,10 @@ def _insert_all(
 
 @inlined
 def triangle_of(edge: int) -> int:
-    return np.int64(edge >> 2)
+    return widen(edge >> 2)
 
 
 @inlined
 def next_corner(k: int) -> int:
     """(k + 1) % 3, read from a table of two-bit entries."""
-    return 0b001001 >> 2 * np.int64(k) & 3
+    return 0b001001 >> 2 * widen(k) & 3

@@ -20,7 +20,7 @@ from mapper.cells.delaunay import (
     weights,
 )
 from mapper.cells.pixels import PixelIndex
-from mapper.kernel import inlined, kernel
+from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import Points, Records
 
 NO_HEIGHT = np.iinfo(np.int32).min
@@ -76,9 +76,9 @@ def _mark_compact(
     limit, u = reach_mm * reach_mm, np.uint64
     for t in range(FIRST_TRIANGLE, len(corners)):
         a, b, c = corners[t, 0], corners[t, 1], corners[t, 2]
-        x, y = np.int64(vertices[a, 0]), np.int64(vertices[a, 1])
+        x, y = widen(vertices[a, 0]), widen(vertices[a, 1])
         ab, ac = _distance2(vertices, b, x, y), _distance2(vertices, c, x, y)
-        bc = _distance2(vertices, c, np.int64(vertices[b, 0]), np.int64(vertices[b, 1]))
+        bc = _distance2(vertices, c, widen(vertices[b, 0]), widen(vertices[b, 1]))
         if max(ab, ac, bc) <= limit:
             area2 = weights(vertices, corners, t, x, y)[0]
             excess = exact_sign(
@@ -133,8 +133,8 @@ def _finish_walks(
             still = 0
             for i in range(walking):
                 point = walkers[i]
-                t = np.int64(triangles[point])
-                x, y = np.int64(records[point].x), np.int64(records[point].y)
+                t = widen(triangles[point])
+                x, y = widen(records[point].x), widen(records[point].y)
                 neighbour, arrived = step_toward(vertices, corners, twins, t, x, y)
                 triangles[point] = neighbour + arrived * (t - neighbour)
                 walkers[still] = point
@@ -154,8 +154,8 @@ def _subtract_ground(
     heights_mm: NDArray[np.int32],
 ) -> None:
     for i in range(len(records)):
-        x, y, z = np.int64(records[i].x), np.int64(records[i].y), records[i].z
-        t = np.int64(triangles[i])
+        x, y, z = widen(records[i].x), widen(records[i].y), records[i].z
+        t = widen(triangles[i])
         if not compact[t]:
             # A point on an edge belongs to both triangles, so it must not matter which the walk reached.
             for k, weight in enumerate(weights(vertices, corners, t, x, y)):
@@ -174,9 +174,9 @@ def _interpolate(vertices: NDArray[np.int32], corners: NDArray[np.uint32], t: in
     """The triangle's elevation at (x, y), to the nearest millimetre, in exact arithmetic."""
     wa, wb, wc = weights(vertices, corners, t, x, y)
     za, zb, zc = vertices[corners[t, 0], 2], vertices[corners[t, 1], 2], vertices[corners[t, 2], 2]
-    lowest, area2 = np.int64(min(za, zb, zc)), wa + wb + wc
+    lowest, area2 = widen(min(za, zb, zc)), wa + wb + wc
     rise = wa * (za - lowest) + wb * (zb - lowest) + wc * (zc - lowest)
-    return lowest + np.int64(np.uint64(rise + area2 // 2) // np.uint64(area2))
+    return lowest + widen(np.uint64(rise + area2 // 2) // np.uint64(area2))
 
 
 @kernel

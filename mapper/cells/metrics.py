@@ -13,7 +13,7 @@ from mapper.cells.pixels import PixelIndex, pixel_of
 from mapper.cells.textures import Workspace, layered_textures, workspace
 from mapper.cells.variables import COLUMN, NAMES, PERCENTILES, SLICES
 from mapper.grid import MM_PER_M, to_mm
-from mapper.kernel import inlined, kernel
+from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import Records
 from mapper.settings import Settings
 
@@ -65,7 +65,7 @@ def _most_points(starts: NDArray[np.uint32], columns: int, pixel_mm: int, boxes_
         west, south, east, north = _pixel_span(box_mm, pixel_mm)
         count = 0
         for row in range(south, north):
-            count += np.int64(starts[row * columns + east]) - starts[row * columns + west]
+            count += widen(starts[row * columns + east]) - starts[row * columns + west]
         most = max(most, count)
     return most
 
@@ -98,7 +98,7 @@ def _measure_all(
         for row in range(south, north):
             row_start = (row - south) * stride + 1 - west
             for i in range(starts[row * columns + west], starts[row * columns + east]):
-                point, height = records[i], np.int64(heights_mm[i])
+                point, height = records[i], widen(heights_mm[i])
                 if not (x0 <= point.x < x1 and y0 <= point.y < y1):
                     continue
                 if height == NO_HEIGHT:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mapper.grid import Box
-from mapper.kernel import inlined, kernel
+from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import POINT, Points, Records, copy_point
 
 
@@ -101,7 +101,7 @@ def _drop_duplicates(
     kept = begin = 0
     mask = len(slots) - 1
     for pixel in range(len(starts) - 1):
-        first, end = kept, np.int64(starts[pixel + 1])
+        first, end = kept, widen(starts[pixel + 1])
         for i in range(begin, end):
             point = records[i]
             slot = (point.x * 0x4F1BBCDD + point.y * 0x2545F491 + point.z * 0x3C6EF35F) >> 12 & mask

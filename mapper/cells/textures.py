@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.variables import LAYERS
-from mapper.kernel import inlined, kernel
+from mapper.kernel import inlined, kernel, widen
 
 _EMPTY = -1
 
@@ -81,9 +81,9 @@ def _touching_pairs(
         pixels += greys[pixel] == _EMPTY
         greys[pixel] = int(((key >> 32) + 0.5) * greys_per_mm)
     for pixel in filled[:pixels]:
-        here = np.int64(greys[pixel])
+        here = widen(greys[pixel])
         for step in (1, stride - 1, stride, stride + 1):
-            there = np.int64(greys[np.uint32(pixel + step)])
+            there = widen(greys[np.uint32(pixel + step)])
             pairs[count] = min(here, there) << 32 | abs(here - there)
             count += there != _EMPTY
     for pixel in filled[:pixels]:
@@ -116,7 +116,7 @@ def _statistics(work: Workspace, used: int, pairs: int) -> tuple[float, ...]:
     base = work.slot_pairs[work.used_slots[0]] >> 32  # moments about a level in the layer lose no digits
     contrast = dissimilarity = homogeneity = energy = entropy = total = squares = 0.0
     for slot in work.used_slots[:used]:
-        n, work.slot_counts[slot] = np.int64(work.slot_counts[slot]), 0
+        n, work.slot_counts[slot] = widen(work.slot_counts[slot]), 0
         low, gap = float((work.slot_pairs[slot] >> 32) - base), float(work.slot_pairs[slot] & 0xFFFFFFFF)
         contrast += n * gap * gap
         dissimilarity += n * gap

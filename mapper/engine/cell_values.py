@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from mapper.cells.cloud import Cloud
 from mapper.cells.measurements import Measurements
 from mapper.engine.job import Estimator, Job
+from mapper.engine.summary import FIXED_POINT
 from mapper.grid import CellSet
 from mapper.lidar.points import Points
 from mapper.products.layers import CELLS, Values
@@ -43,7 +44,7 @@ def map_cells(cells: CellSet, batches: Sequence[Points], job: Job, counts: Count
     if job.estimator:
         _estimate(job.estimator, job.grid.centres_m(indices), footprints, values, counts)
     counts["cells"] += len(indices)
-    counts["scanned_cells"] += float(whole.coverage.sum(dtype=np.float64))
+    counts["scanned_cells"] += _fixed_sum(whole.coverage)
     for flag in Quality:
         counts[f"flag:{flag.label}"] += int(np.count_nonzero(values["quality"] & flag.value))
     return values
@@ -61,6 +62,11 @@ def _estimate(
     for target, prediction in estimator.model.predict(footprints, sites, estimator.seed).items():
         values.update(prediction.layers(target))
         values["quality"] = values["quality"] | prediction.extrapolated * np.uint16(Quality.EXTRAPOLATED)
-        weights = values["coverage"].astype(np.float64) * ~np.isnan(prediction.mean)
-        counts[f"sum:{target}"] += float(np.nansum(prediction.mean * weights))
-        counts[f"weight:{target}"] += float(weights.sum())
+        weights = values["coverage"] * ~np.isnan(prediction.mean)
+        counts[f"sum:{target}"] += _fixed_sum(np.nan_to_num(prediction.mean) * weights)
+        counts[f"weight:{target}"] += _fixed_sum(weights)
+
+
+def _fixed_sum(values: NDArray[np.float32]) -> int:
+    """In integers, so that a total does not depend on how cells were shared between tasks."""
+    return int(np.rint(values.astype(np.float64) * FIXED_POINT).astype(np.int64).sum())

@@ -21,7 +21,7 @@ class PartSummary:
     counts: Counter[str]
 
 
-def write_part(location: Location, pieces: Sequence[Values], counts: Mapping[str, float]) -> None:
+def write_part(location: Location, pieces: Sequence[Values], counts: Mapping[str, int]) -> None:
     values = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]} if pieces else {}
     summary = {"cells": box_of(values[CELLS]) if values else None, "counts": counts}
     with location.create() as stream, zipfile.ZipFile(stream, "w") as archive:

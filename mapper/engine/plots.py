@@ -209,5 +209,5 @@ def _check(plots: Sequence[Plot], measured: Measurements, settings: Settings) ->
         Quality.IMPLAUSIBLE_HEIGHT: f"have points over {TALLEST_CANOPY_M:g} m high",
     }
     for flag, doubt in doubts.items():
-        if ids := [plots[i].id for i in np.flatnonzero(measured.flagged(flag))]:
+        if ids := [plots[i].id for i in np.flatnonzero(measured.flagged(flag)).tolist()]:
             _log.warning(f"{len(ids)} plots {doubt}, and are used as they are: {listing(ids, most=10)}.")

@@ -7,6 +7,9 @@ from mapper.engine.job import Job
 from mapper.grid import MM_PER_M
 from mapper.quality import Quality
 
+# Sums of fractions are counted in millionths.
+FIXED_POINT = 10**6
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -37,7 +40,7 @@ class Totals:
             dropped_points={kind: counts[kind] for kind in ("withheld", "noise", "duplicate")},
             cell_m=cell_m,
             cells=counts["cells"],
-            scanned_ha=counts["scanned_cells"] * cell_m**2 / 10_000,
+            scanned_ha=counts["scanned_cells"] / FIXED_POINT * cell_m**2 / 10_000,
             flagged_cells={flag.label: counts[f"flag:{flag.label}"] for flag in Quality},
             site_cells={kind: counts[f"site:{kind}"] for kind in site_kinds},
             means={t: counts[f"sum:{t}"] / counts[f"weight:{t}"] for t in targets if counts[f"weight:{t}"]},

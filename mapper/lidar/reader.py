@@ -63,7 +63,7 @@ def read_points(file: Location, settings: Settings, heights: Heights, counts: Co
             points = _in_millimetres(records[:kept], header, file)
             if heights is Heights.NORMALIZED:
                 z_mm = points.records["z"][points.records["ground"] > 0]
-                ground_off_zero += np.count_nonzero(np.abs(z_mm) > _NORMALIZED_GROUND_MM)
+                ground_off_zero += int(np.count_nonzero(np.abs(z_mm) > _NORMALIZED_GROUND_MM))
             yield points
     if 2 * ground_off_zero > ground:
         raise not_normalized(file, "its ground points do not lie at zero")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyproj
 import zarr
+from zarr.codecs import ZstdCodec
 
 from mapper.products.layers import Layer
 from mapper.products.raster import CHUNK_CELLS, Raster
@@ -25,7 +26,11 @@ def create_store(location: Location, raster: Raster, layers: Sequence[Layer]) ->
     group = zarr.create_group(str(location), zarr_format=3, attributes={"Conventions": "CF-1.10"})
     crs = pyproj.CRS(raster.crs)
     for axis, centres in zip("yx", raster.centres_m(), strict=True):
-        attributes = {"axis": axis.upper(), "standard_name": f"projection_{axis}_coordinate", "units": "m"}
+        attributes: dict[str, Any] = {
+            "axis": axis.upper(),
+            "standard_name": f"projection_{axis}_coordinate",
+            "units": "m",
+        }
         group.create_array(axis, data=centres, dimension_names=[axis], attributes=attributes, fill_value=math.nan)
     mapping = crs.to_cf() | {"GeoTransform": " ".join(map(repr, raster.geotransform))}
     group.create_array(_GRID_MAPPING, shape=(), dtype="int32", attributes=mapping)
@@ -41,7 +46,7 @@ def create_store(location: Location, raster: Raster, layers: Sequence[Layer]) ->
 
 
 def _create_layer(group: zarr.Group, layer: Layer, raster: Raster, wkt: str) -> "zarr.Array[Any]":
-    attributes = layer.attributes | {
+    attributes: dict[str, Any] = layer.attributes | {
         "long_name": layer.long_name,
         "grid_mapping": _GRID_MAPPING,
         "coordinates": _GRID_MAPPING,
@@ -57,7 +62,7 @@ def _create_layer(group: zarr.Group, layer: Layer, raster: Raster, wkt: str) -> 
         chunks=(*layer.band_shape, *(min(side, CHUNK_CELLS) for side in raster.shape)),
         dtype=layer.dtype,
         fill_value=layer.fill,
-        compressors=zarr.codecs.ZstdCodec(level=1),
+        compressors=ZstdCodec(level=1),
         dimension_names=[*(layer.bands[:1] if layer.bands else ()), "y", "x"],
         attributes=attributes,
     )

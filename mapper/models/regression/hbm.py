@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from mapper.errors import ConvergenceError, InputError
 from mapper.models.regression.posterior import Posterior
@@ -108,16 +109,17 @@ def _sample(target: str, data: dict[str, NDArray[np.float64]], seed: int) -> tup
     """Draws by parameter, with the chains joined, from the first attempt that converges."""
     model = _compiled_model().with_data(**data)
     for number, attempt in enumerate(ATTEMPTS, 1):
-        trace = nutpie.sample(
-            model,
-            chains=CHAINS,
-            tune=attempt.tune,
-            draws=attempt.draws,
-            target_accept=attempt.target_accept,
-            seed=seed * len(ATTEMPTS) + number,
-            save_warmup=False,
-            progress_bar=False,
-        )
+        with threadpool_limits(1):  # on matrices this small, BLAS threads only fight the chains
+            trace = nutpie.sample(
+                model,
+                chains=CHAINS,
+                tune=attempt.tune,
+                draws=attempt.draws,
+                target_accept=attempt.target_accept,
+                seed=seed * len(ATTEMPTS) + number,
+                save_warmup=False,
+                progress_bar=False,
+            )
         chains = {name: trace.posterior[name].to_numpy() for name in ("tau", "site_sd", "sigma", "beta")}
         convergence = _diagnose(chains, int(trace.sample_stats["diverging"].sum()), number)
         if convergence.passed:

@@ -50,8 +50,8 @@ class Posterior:
         """
         cells = len(sites)
         shape = (cells, len(footprints.variables) // max(cells, 1))
-        predictors, far = self.scaling.apply(raw_predictors(footprints.variables))
-        predictors = predictors.astype(np.float32).reshape(*shape, len(self.coefficients))
+        standard, far = self.scaling.apply(raw_predictors(footprints.variables))
+        predictors = standard.astype(np.float32).reshape(*shape, len(self.coefficients))
         height_m = canopy_height_m(footprints.variables).reshape(shape)
         # A cell's value is that of its scanned part.
         weights = (np.maximum(footprints.coverage, 1e-6) * ~footprints.flagged(Quality.NO_DATA)).reshape(shape)
@@ -69,7 +69,7 @@ class Posterior:
                 summaries[:, rows], draws[rows] = self._summarise(predictors[rows], factors[rows], offset)
         mean, sd, q05, q95, residual_sd = summaries
         largest = np.finfo(np.float16).max
-        extrapolated = (far.reshape(shape) & (height_m > 0)).any(axis=1) | (draws > largest).any(axis=1)
+        extrapolated = np.hstack([far.reshape(shape) & (height_m > 0), draws > largest]).sum(axis=1) > 0
         return Prediction(mean, sd, q05, q95, draws.clip(max=largest).astype(np.float16), residual_sd, extrapolated)
 
     def _site_effect(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:

@@ -1,0 +1,33 @@
+# Heights over the ground triangulation, then the 26 regular variables at 20 m, on one thread.
+# Rscript lidr.R OUT.tif FILE...
+arguments <- commandArgs(trailingOnly = TRUE)
+suppressPackageStartupMessages(library(lidR))
+options(lidR.progress = FALSE)
+set_lidr_threads(1)
+data.table::setDTthreads(1)
+
+percents <- c(1, 5, 10, 20, 25, 30, 40, 50, 60, 70, 75, 80, 90, 95)
+labels <- c("GF", "CC", paste0("H", percents), paste0("D", 0:9))
+
+regular_variables <- function(height, return_number) {
+  tall <- height >= 2
+  values <- c(1 - mean(tall), mean(tall[return_number == 1L]), rep(NA_real_, 24))
+  if (any(tall)) {
+    canopy <- height[tall]
+    slice <- findInterval(canopy, seq(2, max(canopy), length.out = 11)[1:10])
+    values[3:26] <- c(quantile(canopy, percents / 100, names = FALSE), tabulate(slice, 10) / length(canopy))
+  }
+  structure(as.list(values), names = labels)
+}
+
+map_cloud <- function(las) pixel_metrics(normalize_height(las, tin()), ~ regular_variables(Z, ReturnNumber), res = 20)
+
+tiles <- arguments[-1]
+raster <- if (length(tiles) > 1) {
+  survey <- readLAScatalog(tiles, select = "xyzrc", progress = FALSE)
+  opt_chunk_buffer(survey) <- 20
+  catalog_map(survey, map_cloud, .options = list(raster_alignment = 20))
+} else {
+  map_cloud(readLAS(tiles, select = "xyzrc"))
+}
+terra::writeRaster(raster, arguments[1], overwrite = TRUE)
