@@ -155,9 +155,7 @@ def report(
         )
     for tool in ("mapper", "mapper, 2 workers"):
         cost_s = added(tool, "cpu_s")
-        print(
-            f"Each added point, {tool}: {cost_s * 1e9:.0f} ns, {cost_s / decode_s:.2f} times lazrs's {decode_s * 1e9:.0f}"
-        )
+        print(f"Added point, {tool}: {cost_s * 1e9:.0f} ns, {cost_s / decode_s:.2f} times lazrs's {decode_s * 1e9:.0f}")
     print(f"2 workers over 1, after start-up: {added('mapper', 'wall_s') / added('mapper, 2 workers', 'wall_s'):.2f}")
     print(f"Points decoded per point stored: {max(decoded[size] / points[size] for size in decoded):.2f}")
     print(f"mapper --help: {statistics.median(measure([MAPPER, '--help']).wall_s for _ in range(9)):.2f} s")

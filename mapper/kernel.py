@@ -8,7 +8,7 @@ import numpy as np
 
 F = TypeVar("F", bound=Callable[..., object])
 
-# To a signed 64-bit integer. numba would make a float of a variable that is signed in one place and unsigned in another.
+# To a signed 64-bit integer: numba makes a float of a variable that is signed here and unsigned there.
 widen = cast(Callable[[object], int], np.int64)
 
 

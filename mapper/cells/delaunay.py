@@ -71,11 +71,17 @@ def _spread_bits(value: int) -> int:
 
 
 @inlined
+def corners_of(corners: NDArray[np.uint32], triangle: int) -> tuple[int, int, int]:
+    row = np.uint32(triangle)  # an unsigned index spares numba's test for a negative one
+    return corners[row, 0], corners[row, 1], corners[row, 2]
+
+
+@inlined
 def weights(
     vertices: NDArray[np.int32], corners: NDArray[np.uint32], triangle: int, x: int, y: int
 ) -> tuple[int, int, int]:
     """Barycentric weights of (x, y), times twice the area. Weight k is negative beyond edge k."""
-    a, b, c = corners[triangle, 0], corners[triangle, 1], corners[triangle, 2]
+    a, b, c = corners_of(corners, triangle)
     ax, ay = vertices[a, 0] - x, vertices[a, 1] - y
     bx, by = vertices[b, 0] - x, vertices[b, 1] - y
     cx, cy = vertices[c, 0] - x, vertices[c, 1] - y
@@ -89,7 +95,7 @@ def step_toward(
     """A neighbour on the way to (x, y), and whether the triangle already holds it. Has no branch."""
     wa, wb, wc = weights(vertices, corners, triangle, x, y)
     edge = np.uint32((wa >= 0) * (1 + (wb >= 0)))
-    return triangle_of(twins[triangle, edge]), (wa | wb | wc) >= 0
+    return triangle_of(twins[np.uint32(triangle), edge]), (wa | wb | wc) >= 0
 
 
 @inlined
@@ -165,7 +171,7 @@ def _insert_all(
     for p in range(4, len(vertices)):
         x, y = widen(vertices[p, 0]), widen(vertices[p, 1])
         t = locate(vertices, corners, twins, t, x, y)
-        a, b, c = corners[t, 0], corners[t, 1], corners[t, 2]
+        a, b, c = corners_of(corners, t)
         wa, wb, wc = weights(vertices, corners, t, x, y)
         if (wa == 0) + (wb == 0) + (wc == 0) == 2:
             same = a if wa else b if wb else c

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mapper.cells.delaunay import (
     FIRST_TRIANGLE,
+    corners_of,
     exact_sign,
     locate,
     next_corner,
@@ -32,7 +33,7 @@ def heights_above_ground(index: PixelIndex, batches: Sequence[Points], reach_mm:
     """Height in millimetres of each indexed point over the ground in `batches`, or `NO_HEIGHT`."""
     frame = index.points.box_mm
     window = frame.pad(reach_mm).shift(-frame.x0, -frame.y0)
-    ground_mm = np.empty((sum(map(len, batches)) + 1, 3), np.int32)
+    ground_mm = np.empty((sum(map(len, batches)), 3), np.int32)
     count = 0
     for batch in batches:
         count += _copy_ground(batch.records, batch.offset_in(frame), tuple(window), ground_mm[count:])
@@ -57,8 +58,9 @@ def _copy_ground(
     count = 0
     for point in records:
         x, y = point.x + offset_mm[0], point.y + offset_mm[1]
-        ground_mm[count, 0], ground_mm[count, 1], ground_mm[count, 2] = x, y, point.z
-        count += (point.ground != 0) & (x0 <= x) & (x < x1) & (y0 <= y) & (y < y1)
+        if point.ground and x0 <= x < x1 and y0 <= y < y1:
+            ground_mm[count, 0], ground_mm[count, 1], ground_mm[count, 2] = x, y, point.z
+            count += 1
     return count
 
 
@@ -75,7 +77,7 @@ def _mark_compact(
     """Mark the triangles whose circumcircle's diameter, abc / (2 area), is at most the reach."""
     limit, u = reach_mm * reach_mm, np.uint64
     for t in range(FIRST_TRIANGLE, len(corners)):
-        a, b, c = corners[t, 0], corners[t, 1], corners[t, 2]
+        a, b, c = corners_of(corners, t)
         x, y = widen(vertices[a, 0]), widen(vertices[a, 1])
         ab, ac = _distance2(vertices, b, x, y), _distance2(vertices, c, x, y)
         bc = _distance2(vertices, c, widen(vertices[b, 0]), widen(vertices[b, 1]))
@@ -137,7 +139,7 @@ def _finish_walks(
                 x, y = widen(records[point].x), widen(records[point].y)
                 neighbour, arrived = step_toward(vertices, corners, twins, t, x, y)
                 triangles[point] = neighbour + arrived * (t - neighbour)
-                walkers[still] = point
+                walkers[np.uint32(still)] = point
                 still += 1 - arrived
             walking = still
 
@@ -173,7 +175,8 @@ def _subtract_ground(
 def _interpolate(vertices: NDArray[np.int32], corners: NDArray[np.uint32], t: int, x: int, y: int) -> int:
     """The triangle's elevation at (x, y), to the nearest millimetre, in exact arithmetic."""
     wa, wb, wc = weights(vertices, corners, t, x, y)
-    za, zb, zc = vertices[corners[t, 0], 2], vertices[corners[t, 1], 2], vertices[corners[t, 2], 2]
+    a, b, c = corners_of(corners, t)
+    za, zb, zc = vertices[a, 2], vertices[b, 2], vertices[c, 2]
     lowest, area2 = widen(min(za, zb, zc)), wa + wb + wc
     rise = wa * (za - lowest) + wb * (zb - lowest) + wc * (zc - lowest)
     return lowest + widen(np.uint64(rise + area2 // 2) // np.uint64(area2))

@@ -66,7 +66,7 @@ def _count(
     for point in records:
         x, y = point.x + offset_mm[0], point.y + offset_mm[1]
         if 0 <= x < columns * pixel_mm and 0 <= y < rows * pixel_mm:
-            counts[pixel_of(y, per_mm) * columns + pixel_of(x, per_mm)] += 1
+            counts[np.uint32(pixel_of(y, per_mm) * columns + pixel_of(x, per_mm))] += 1
 
 
 @kernel
@@ -83,7 +83,7 @@ def _scatter(
     for point in records:
         x, y = point.x + offset_mm[0], point.y + offset_mm[1]
         if 0 <= x < columns * pixel_mm and 0 <= y < rows * pixel_mm:
-            pixel = pixel_of(y, per_mm) * columns + pixel_of(x, per_mm)
+            pixel = np.uint32(pixel_of(y, per_mm) * columns + pixel_of(x, per_mm))
             at = cursors[pixel]
             cursors[pixel] = at + 1
             copy_point(point, ordered[at], x, y)

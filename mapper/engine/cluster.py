@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 
 from mapper.errors import IncompleteError
 
-# Starting workers takes about as long as mapping half this many points.
-CLUSTER_POINTS = 12_000_000
+# Starting and stopping workers takes about as long as mapping this many points.
+START_POINTS = 8_000_000
 WORKER_BYTES = 1 << 30
 
 _LOOPBACK = "127.0.0.1"
@@ -46,13 +46,14 @@ class Workers:
 def worker_count(requested: int | None, points: int, tasks: int) -> int:
     if requested is not None:
         return max(min(requested, tasks), 1)
-    if points < CLUSTER_POINTS or tasks == 1:
+    if points < START_POINTS or tasks == 1:
         return 1
     # Both respect the limits of a container or a batch system.
     from dask.system import CPU_COUNT
     from distributed.system import MEMORY_LIMIT
 
-    return max(min(CPU_COUNT, MEMORY_LIMIT // WORKER_BYTES - 1, tasks), 1)
+    count = max(min(CPU_COUNT, MEMORY_LIMIT // WORKER_BYTES - 1, tasks), 1)
+    return count if points - points / count > START_POINTS else 1
 
 
 @contextmanager

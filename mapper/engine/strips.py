@@ -7,6 +7,7 @@ records for one block, counted from the corner of that block's region.
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from mapper.lidar.points import POINT, Points
 
 # With more blocks than this in reach, halving a batch is cheaper than filtering it for each.
 _FEW_BLOCKS = 4
+_KEPT_REGIONS = 128
 
 
 class LostStripsError(Exception):
@@ -29,11 +31,14 @@ def _prefix(block: Box) -> str:
 
 class StripWriter:
     def __init__(self, archive: zipfile.ZipFile, job: Job, task: FileTask) -> None:
-        self._archive, self._job, self._task = archive, job, task
+        self._archive, self._blocks = archive, task.blocks
         self._reach_mm = {block: job.region(block).box_mm for block in task.blocks}
+        # Consecutive batches mostly meet the same blocks.
+        self._around = lru_cache(_KEPT_REGIONS)(job.region)
+        self._seams = lru_cache(_KEPT_REGIONS)(lambda block: job.region(task.seams_in(block)))
 
     def add(self, points: Points) -> None:
-        self._route(points, self._task.blocks)
+        self._route(points, self._blocks)
 
     def _route(self, points: Points, blocks: Sequence[Box]) -> None:
         blocks = [block for block in blocks if len(points) and self._reach_mm[block].meets(points.box_mm)]
@@ -41,10 +46,10 @@ class StripWriter:
             extent = Box.around(blocks)
             blocks.sort(key=lambda block: block.x0 if extent.width >= extent.height else block.y0)
             for half in (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]):
-                self._route(self._job.region(Box.around(half)).select(points), half)
+                self._route(self._around(Box.around(half)).select(points), half)
             return
         for block in blocks:
-            if strip := self._job.region(self._task.seams_in(block)).select(points):
+            if strip := self._seams(block).select(points):
                 name = f"{_prefix(block)}{len(self._archive.filelist)}"
                 self._archive.writestr(name, strip.records.view(np.uint8).data)
 

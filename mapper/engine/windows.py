@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mapper.engine.job import Job
-from mapper.grid import Box, CellSet
+from mapper.grid import MM_PER_M, Box, CellSet
 from mapper.kernel import kernel
 from mapper.lidar.points import Points, Records
 
@@ -15,6 +15,8 @@ WINDOW_PIXELS = 1 << 21
 WINDOW_CELLS = 1 << 15
 # The triangulation makes a ground point take this many times the memory of another.
 _GROUND_WEIGHT = 3
+# Sizes are estimated from one point in this many; a prime, to miss any rhythm in the returns.
+_SAMPLING = 31
 
 Source = Callable[[], Iterable[Points]]
 
@@ -41,14 +43,17 @@ def windows(cells: CellSet, source: Source, job: Job) -> Iterator[tuple[CellSet,
     for window in _split(cells.box, cells, load, job):
         part = cells.clip(window).trim()
         region = job.region(part)
-        yield part, [region.select(points) for points in source()] if held is None else held
+        near = (points for points in (source() if held is None else held) if points.box_mm.meets(region.box_mm))
+        if batches := [region.select(points) if held is None else points for points in near]:
+            yield part, batches
+        del batches  # before the next window is read
 
 
 def _split(window: Box, cells: CellSet, load: NDArray[np.int64], job: Job) -> Iterator[Box]:
     index = window.index_in(cells.box)
-    if not load[index][cells.mask[index]].any():
+    if not cells.mask[index].any():
         return
-    pixels = window.area * (job.grid.cell_mm / 1000 / job.settings.pixel_m) ** 2
+    pixels = window.area * (job.grid.cell_mm / MM_PER_M / job.settings.pixel_m) ** 2
     fits = load[index].sum() <= WINDOW_POINTS and pixels <= WINDOW_PIXELS and window.area <= WINDOW_CELLS
     if fits or window.area == 1:
         yield window
@@ -61,7 +66,7 @@ def _split(window: Box, cells: CellSet, load: NDArray[np.int64], job: Job) -> It
 def _add_load(records: Records, offset_mm: tuple[int, int], cell_mm: int, load: NDArray[np.int64]) -> None:
     rows, columns = load.shape
     per_mm = 1 / cell_mm
-    for point in records:
+    for point in records[::_SAMPLING]:
         column, row = (point.x + offset_mm[0] + 0.5) * per_mm, (point.y + offset_mm[1] + 0.5) * per_mm
         if 0 <= column < columns and 0 <= row < rows:
-            load[int(row), int(column)] += 1 + point.ground * (_GROUND_WEIGHT - 1)
+            load[int(row), int(column)] += _SAMPLING * (_GROUND_WEIGHT if point.ground else 1)

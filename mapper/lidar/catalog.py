@@ -2,6 +2,7 @@
 
 import glob
 import io
+import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ _SUFFIXES = (".las", ".laz")
 _NORMALIZED_LOWEST_M = 30
 # An empty LAZ file still holds the pointer to its chunk table, and the table's head.
 _EMPTY_LAZ_BYTES = 64
+# The offset to the points and the number of variable-length records, and the least sizes of such records.
+_HEAD = struct.Struct("<96xII")
+_VLR_BYTES, _EVLR_BYTES = 54, 60
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,9 @@ def _walk(places: Iterable[Location], seen: set[str]) -> Iterator[Location]:
 
 def describe(file: Location, settings: Settings, heights: Heights) -> LidarFile:
     with naming_faults(file), file.open() as stream:
-        if stream.read(4) != b"LASF":
-            raise damaged(file, "it does not begin with a LAS header")
+        head = stream.read(_HEAD.size)
         size = stream.seek(0, io.SEEK_END)
+        _check_head(file, head, size)
         stream.seek(0)
         header = laspy.LasHeader.read_from(stream)
         _check_size(file, header, stream, size)
@@ -97,8 +101,19 @@ def describe(file: Location, settings: Settings, heights: Heights) -> LidarFile:
     return LidarFile(file, fingerprint, header.point_count, box_mm, declared)
 
 
+def _check_head(file: Location, head: bytes, size: int) -> None:
+    """laspy believes these numbers, and would try for hours to read billions of records."""
+    if len(head) < _HEAD.size or not head.startswith(b"LASF"):
+        raise damaged(file, "it does not begin with a LAS header")
+    start, records = _HEAD.unpack(head)
+    if not records * _VLR_BYTES <= start <= size:
+        raise damaged(file, f"its header claims {records:,} records in {start:,} bytes, and the file has {size:,}")
+
+
 def _check_size(file: Location, header: laspy.LasHeader, stream: BinaryIO, size: int) -> None:
     start = header.offset_to_point_data
+    if header.number_of_evlrs and header.start_of_first_evlr + header.number_of_evlrs * _EVLR_BYTES > size:
+        raise damaged(file, f"it is cut short at {size:,} bytes, before the records that follow its points")
     if header.point_count == 0:
         end = header.start_of_first_evlr if header.number_of_evlrs else size
         if end - start > _EMPTY_LAZ_BYTES:

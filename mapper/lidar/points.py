@@ -12,6 +12,9 @@ from mapper.kernel import inlined, kernel
 POINT = np.dtype([("x", "i4"), ("y", "i4"), ("z", "i4"), ("return_number", "u1"), ("ground", "u1")])
 Records = NDArray[np.void]
 
+# A region is looked up in squares of 2 m or more, and of at most this many to a side.
+_FINEST_SHIFT, _MOST_SQUARES = 11, 400
+
 
 @dataclass(frozen=True)
 class Points:
@@ -56,22 +59,33 @@ class Region:
         return self.core_mm.pad(self.halo.widest_mm)
 
     @cached_property
-    def _summed_mask(self) -> NDArray[np.int32]:
-        return summed_area(np.ones((1, 1), bool) if self.mask is None else self.mask)
+    def _lookup(self) -> tuple[NDArray[np.bool_], int]:
+        """Whether to keep the other (0) and the ground (1) points of each small square, and log2 of its side."""
+        box, core = self.box_mm, self.core_mm
+        shift = max(_FINEST_SHIFT, (max(box.width, box.height) // _MOST_SQUARES).bit_length())
+        summed = summed_area(np.ones((1, 1), bool) if self.mask is None else self.mask)
+
+        def parts_near(length_mm: int, parts: int, reach_mm: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+            edges_mm = np.arange(-self.halo.widest_mm, length_mm + self.halo.widest_mm, 1 << shift)
+            first, last = (edges_mm - reach_mm), (edges_mm + (1 << shift) - 1 + reach_mm)
+            return (first * parts // length_mm).clip(0, parts), (last * parts // length_mm + 1).clip(0, parts)
+
+        near = []
+        for reach_mm in (self.halo.any_mm, self.halo.widest_mm):
+            west, east = parts_near(core.width, summed.shape[1] - 1, reach_mm)
+            south, north = parts_near(core.height, summed.shape[0] - 1, reach_mm)
+            bands = summed[north] - summed[south]
+            near.append(bands.take(east, axis=1) > bands.take(west, axis=1))
+        return np.array(near), shift
 
     def select(self, points: Points) -> Points:
-        """The points within the halo."""
-        if not points.box_mm.meets(self.box_mm):
-            return Points(np.empty(0, POINT), self.box_mm)
-        core, halo = self.core_mm, self.halo
-        wanted = np.empty(len(points), np.bool_)
-        reach_mm = (halo.any_mm, halo.widest_mm)
-        size_mm = (core.width, core.height)
-        _mark_near(points.records, points.offset_in(core), size_mm, self._summed_mask, reach_mm, wanted)
-        # The kernel writes one record past the last that it keeps.
-        kept = np.empty(np.count_nonzero(wanted) + 1, POINT)
-        _copy_marked(points.records, wanted, points.offset_in(self.box_mm), kept)
-        return Points(kept[:-1], self.box_mm)
+        """The points within the halo, and a few just beyond it."""
+        box = self.box_mm
+        kept = np.empty(len(points) if points.box_mm.meets(box) else 0, POINT)
+        if len(kept):
+            count = _copy_near(points.records, points.offset_in(box), (box.width, box.height), *self._lookup, kept)
+            kept.resize(count, refcheck=False)
+        return Points(kept, box)
 
 
 @inlined
@@ -80,37 +94,19 @@ def copy_point(source: np.record, target: np.record, x: int, y: int) -> None:
     target.return_number, target.ground = source.return_number, source.ground
 
 
-@inlined
-def _parts_touched(at_mm: int, reach_mm: int, parts_per_mm: float, parts: int) -> tuple[np.uint32, np.uint32]:
-    # Half a millimetre keeps the product clear of whole numbers, so rounding cannot cross an edge.
-    first = (at_mm - reach_mm + 0.5) * parts_per_mm
-    after = (at_mm + reach_mm + 0.5) * parts_per_mm + 1
-    return np.uint32(min(max(first, 0.0), parts)), np.uint32(min(max(after, 0.0), parts))
-
-
 @kernel
-def _mark_near(
+def _copy_near(
     records: Records,
     offset_mm: tuple[int, int],
     size_mm: tuple[int, int],
-    summed: NDArray[np.int32],
-    reach_mm: tuple[int, int],
-    wanted: NDArray[np.bool_],
-) -> None:
-    rows, columns = summed.shape[0] - 1, summed.shape[1] - 1
-    columns_per_mm, rows_per_mm = columns / size_mm[0], rows / size_mm[1]
-    for i in range(len(records)):
-        point = records[i]
-        reach = reach_mm[0] + point.ground * (reach_mm[1] - reach_mm[0])
-        west, east = _parts_touched(point.x + offset_mm[0], reach, columns_per_mm, columns)
-        south, north = _parts_touched(point.y + offset_mm[1], reach, rows_per_mm, rows)
-        wanted[i] = summed[north, east] + summed[south, west] > summed[north, west] + summed[south, east]
-
-
-@kernel
-def _copy_marked(records: Records, wanted: NDArray[np.bool_], offset_mm: tuple[int, int], kept: Records) -> None:
+    near: NDArray[np.bool_],
+    shift: int,
+    kept: Records,
+) -> int:
     count = 0
-    for i in range(len(records)):
-        point = records[i]
-        copy_point(point, kept[count], point.x + offset_mm[0], point.y + offset_mm[1])
-        count += wanted[i]
+    for point in records:
+        x, y = point.x + offset_mm[0], point.y + offset_mm[1]
+        if 0 <= x < size_mm[0] and 0 <= y < size_mm[1] and near[point.ground, y >> shift, x >> shift]:
+            copy_point(point, kept[count], x, y)
+            count += 1
+    return count

@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import mapper
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The collection of real plots and tiles, which is not part of the project."""
+    folder = Path(os.environ.get("MAPPER_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "plots").is_dir():
+        pytest.skip("set MAPPER_DATA to the folder of real plots and tiles")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def survey(tmp_path_factory):
+    """A simulated forest of 18 ha, in six tiles, with 120 plots."""
+    folder = tmp_path_factory.mktemp("survey")
+    mapper.simulate(folder, size=(600, 300), density=4, plots=120, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(survey, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    mapper.fit(survey / "plots.csv", target=["agb_mg_ha", "stems_ha"], lidar=survey / "tiles", cv=3, output=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def product(survey, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("product")
+    mapper.map(survey / "tiles", model=model, output=folder)
+    return folder
