@@ -32,7 +32,7 @@ def forest(seed, width_m=100, height_m=100, density=4, ground_share=0.15, step_m
     crown = (16_000 + 9000 * np.sin(x / 3100) * np.sin(y / 4300)) * rng.random(count) ** 0.3
     above = np.where(x < 21_000, rng.integers(0, 500, count), crown) * ~is_ground
     z = (ground + above) // step_mm * step_mm
-    return cloud_of(x + X0 * 1000, y + Y0 * 1000, z, rng.integers(0, 4, count), np.where(is_ground, 2, 1))
+    return cloud_of(x + X0 * 1000, y + Y0 * 1000, z, rng.integers(1, 4, count), np.where(is_ground, 2, 1))
 
 
 def as_points(cloud):

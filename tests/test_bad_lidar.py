@@ -137,3 +137,11 @@ def test_bad_options_are_refused(cloud, options, message, tmp_path):
 def test_an_unwritable_folder_is_named(cloud, tmp_path):
     (tmp_path / "out").write_text("a file, so that even root cannot write in it")
     refused(write_las(tmp_path / "a.laz", cloud), tmp_path, r"Cannot write in the folder .*out")
+
+
+def test_a_file_far_from_the_rest_is_named(cloud, tmp_path):
+    local = cloud.copy()
+    local["x"] -= X0 * 1000
+    local["y"] -= Y0 * 1000
+    files = [write_las(tmp_path / "a.laz", cloud), write_las(tmp_path / "local.laz", local, offsets=(0, 0, 0))]
+    refused(files, tmp_path, r"local\.laz and .*a\.laz lie so far apart")

@@ -87,7 +87,10 @@ def test_draws_and_residuals_make_up_the_deviation(product):
     assert (draws.dims, draws.dtype, draws.sizes["draw"]) == (("draw", "y", "x"), np.float16, 100)
     draws = draws.astype("f8")
     xr.testing.assert_allclose(draws.mean("draw"), store.agb_mg_ha, rtol=1e-3)
-    xr.testing.assert_allclose(np.hypot(draws.std("draw"), store.agb_mg_ha_residual_sd), store.agb_mg_ha_sd, rtol=0.1)
+    ratio = (np.hypot(draws.std("draw"), store.agb_mg_ha_residual_sd) / store.agb_mg_ha_sd).where(store.agb_mg_ha > 0)
+    # The deviation of 100 draws has a standard error of 7%, so the worst of 450 cells may be three times that.
+    assert float(abs(ratio - 1).max()) < 0.21
+    assert float(abs(ratio - 1).median()) < 0.02
     assert ((store.agb_mg_ha_q05 <= store.agb_mg_ha) & (store.agb_mg_ha <= store.agb_mg_ha_q95)).all()
     assert store.agb_mg_ha.units == "Mg ha-1"
 

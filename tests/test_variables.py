@@ -18,6 +18,7 @@ AREA = Box(X0 * 1000, Y0 * 1000, X0 * 1000 + 100_000, Y0 * 1000 + 100_000)
 def normalized(seed, step_mm=1, **options):
     """Heights that are often equal if the step is coarse, with no duplicate point."""
     cloud = forest(seed, step_mm=step_mm, **options)
+    cloud["return_number"][::7] = 0
     cloud["z"] -= (300_000 + (cloud["x"] - AREA.x0) // 5) // step_mm * step_mm
     return cloud[np.sort(np.unique(cloud[["x", "y", "z", "return_number"]], return_index=True)[1])]
 

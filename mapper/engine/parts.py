@@ -22,6 +22,7 @@ class PartSummary:
 
 
 def write_part(location: Location, pieces: Sequence[Values], counts: Mapping[str, int]) -> None:
+    pieces = [piece for piece in pieces if len(piece[CELLS])]
     values = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]} if pieces else {}
     summary = {"cells": box_of(values[CELLS]) if values else None, "counts": counts}
     with location.create() as stream, zipfile.ZipFile(stream, "w") as archive:

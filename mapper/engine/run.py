@@ -27,6 +27,8 @@ from mapper.progress import Listener
 
 # False header bounds need a second round, and damaged parts or strips one more each.
 _ROUNDS = 5
+# Empty cells cost time in a COG, so a raster that is both huge and all but empty is refused.
+_FREE_CELLS, _EMPTY_PER_MAPPED_CELL = 10**9, 1000
 
 
 def run(
@@ -50,6 +52,8 @@ def run(
         output.abandon()
         raise _nothing_to_map(job, files, totals)
     raster = Raster(job.grid, Box.around(part.cells for part in parts if part.cells), job.crs)
+    if raster.cells.area > max(_FREE_CELLS, _EMPTY_PER_MAPPED_CELL * totals.cells):
+        raise _too_scattered(files, raster)
     write_rasters(output.staging, raster, layers, _chunks(raster, parts), listener)
     output.publish(
         {
@@ -105,6 +109,15 @@ def _chunks(raster: Raster, parts: Sequence[PartSummary]) -> dict[Box, Iterator[
         for chunk in raster.chunks_touching(part.cells) if part.cells else ():
             touching[chunk].append(part.location)
     return {chunk: map(read_part, locations) for chunk, locations in touching.items()}
+
+
+def _too_scattered(files: Sequence[LidarFile], raster: Raster) -> InputError:
+    by_position = sorted((file for file in files if file.box_mm.area), key=lambda file: file.box_mm.x0 + file.box_mm.y0)
+    return InputError(
+        f"{by_position[0].location} and {by_position[-1].location} lie so far apart that the map would be "
+        f"{raster.cells.width:,} by {raster.cells.height:,} cells, nearly all empty. "
+        "Check their coordinates, or map distant areas separately."
+    )
 
 
 def _nothing_to_map(job: Job, files: Sequence[LidarFile], totals: Totals) -> InputError:

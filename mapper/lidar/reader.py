@@ -52,19 +52,32 @@ def read_points(file: Location, settings: Settings, heights: Heights, counts: Co
     roles = np.full(256, _OTHER, np.uint8)
     roles[list(settings.ground_classes)] = _GROUND
     roles[list(settings.noise_classes)] = _NOISE
-    ground = ground_off_zero = 0
-    for header, raw in _decode(file):
-        records = np.empty(len(raw), POINT)
-        extended = header.point_format.id >= 6
-        kept, withheld, batch_ground = _unpack(raw, extended, roles, settings.keep_withheld, records)
-        ground += batch_ground
-        counts.update(decoded=len(raw), withheld=withheld, noise=len(raw) - kept - withheld, ground=batch_ground)
-        if kept:
-            points = _in_millimetres(records[:kept], header, file)
-            if heights is Heights.NORMALIZED:
-                z_mm = points.records["z"][points.records["ground"] > 0]
-                ground_off_zero += int(np.count_nonzero(np.abs(z_mm) > _NORMALIZED_GROUND_MM))
-            yield points
+    ground = ground_off_zero = first_returns = 0
+    strays = False
+    with naming_faults(file):
+        reader = laspy.LasReader(
+            file.open(), laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False, decompression_selection=_NEEDED_LAYERS
+        )
+    with reader:
+        header = reader.header
+        for raw in _decode(reader, file):
+            records = np.empty(len(raw), POINT)
+            extended = header.point_format.id >= 6
+            kept, withheld, grounds, firsts = _unpack(raw, extended, roles, settings.keep_withheld, records)
+            ground, first_returns = ground + grounds, first_returns + firsts
+            counts.update(decoded=len(raw), withheld=withheld, noise=len(raw) - kept - withheld)
+            if kept:
+                points, beyond_header = _in_millimetres(records[:kept], header, file)
+                strays |= beyond_header
+                if heights is Heights.NORMALIZED:
+                    z_mm = points.records["z"][points.records["ground"] > 0]
+                    ground_off_zero += int(np.count_nonzero(np.abs(z_mm) > _NORMALIZED_GROUND_MM))
+                yield points
+    # LAZ has no checksum, and damage often decodes to plausible points. A header may be wrong about its
+    # bounds or about its returns, but one that was kept up and is wrong about both is not of these points.
+    by_return = header.number_of_points_by_return
+    if strays and by_return.sum() == header.point_count and by_return[0] != first_returns:
+        raise damaged(file, "its points match neither the bounds nor the counts of returns in its header")
     if 2 * ground_off_zero > ground:
         raise not_normalized(file, "its ground points do not lie at zero")
 
@@ -82,24 +95,16 @@ def not_normalized(file: Location, evidence: str) -> InputError:
     return InputError(f"{file} holds elevations, not heights: {evidence}. Leave out --heights normalized.")
 
 
-def _decode(file: Location) -> Iterator[tuple[laspy.LasHeader, NDArray[np.uint8]]]:
-    """Yield the header with each batch of raw records, as (points, bytes)."""
-    with naming_faults(file):
-        reader = laspy.LasReader(
-            file.open(),
-            laz_backend=laspy.LazBackend.Lazrs,
-            read_evlrs=False,
-            decompression_selection=_NEEDED_LAYERS,
-        )
-    with reader:
-        header = reader.header
-        for done in range(0, header.point_count, BATCH_POINTS):
-            wanted = min(BATCH_POINTS, header.point_count - done)
-            with naming_faults(file):
-                raw = reader.read_points(wanted).array
-            if len(raw) < wanted:
-                raise damaged(file, f"it ends after {done + len(raw):,} of its {header.point_count:,} points")
-            yield header, raw.view(np.uint8).reshape(wanted, -1)
+def _decode(reader: laspy.LasReader, file: Location) -> Iterator[NDArray[np.uint8]]:
+    """Yield batches of raw records, as (points, bytes)."""
+    total = reader.header.point_count
+    for done in range(0, total, BATCH_POINTS):
+        wanted = min(BATCH_POINTS, total - done)
+        with naming_faults(file):
+            raw = reader.read_points(wanted).array
+        if len(raw) < wanted:
+            raise damaged(file, f"it ends after {done + len(raw):,} of its {total:,} points")
+        yield raw.view(np.uint8).reshape(wanted, -1)
 
 
 def nearest_mm(steps: float, scale_m: float, offset_m: float) -> int:
@@ -114,16 +119,18 @@ def nearest_mm(steps: float, scale_m: float, offset_m: float) -> int:
 _nearest_mm = inlined(nearest_mm)
 
 
-def _in_millimetres(records: Records, header: laspy.LasHeader, file: Location) -> Points:
+def _in_millimetres(records: Records, header: laspy.LasHeader, file: Location) -> tuple[Points, bool]:
+    """Also tells whether any point lies over a metre outside the header's bounds."""
     scales, offsets = tuple(header.scales.tolist()), tuple(header.offsets.tolist())
-    (x0, x1), (y0, y1), z_range = (
+    (x0, x1), (y0, y1), (z0, z1) = (
         [nearest_mm(steps, scale, offset) for steps in ends]
         for ends, scale, offset in zip(_ranges(records), scales, offsets, strict=True)
     )
-    if max(x1 - x0, y1 - y0, *map(abs, z_range)) > LONGEST_FILE_KM * 1_000_000:
+    if max(x1 - x0, y1 - y0, -z0, z1) > LONGEST_FILE_KM * 1_000_000:
         raise damaged(file, f"its points spread over more than {LONGEST_FILE_KM} km")
     _rescale(records, scales, offsets, x0, y0)
-    return Points(records, Box(x0, y0, x1 + 1, y1 + 1))
+    beyond_m = np.r_[header.mins - np.divide((x0, y0, z0), MM_PER_M), np.divide((x1, y1, z1), MM_PER_M) - header.maxs]
+    return Points(records, Box(x0, y0, x1 + 1, y1 + 1)), bool((beyond_m > 1).any())
 
 
 @inlined
@@ -134,17 +141,18 @@ def _int32_at(raw: NDArray[np.uint8], i: int, at: int) -> np.int32:
 @kernel
 def _unpack(
     raw: NDArray[np.uint8], extended: bool, roles: NDArray[np.uint8], keep_withheld: bool, records: Records
-) -> tuple[int, int, int]:
-    """Copy usable points, still in the file's steps. Returns the counts kept, withheld and ground.
+) -> tuple[int, int, int, int]:
+    """Copy usable points, still in the file's steps. Counts those kept, withheld, ground, and first returns.
 
     Byte offsets are those of the LAS 1.4 specification; `extended` means point format 6 or above.
     """
-    kept = withheld = ground = 0
+    kept = withheld = ground = firsts = 0
     for i in range(len(raw)):
         if extended:
             return_number, is_withheld, role = raw[i, 14] & 15, raw[i, 15] & 4, roles[raw[i, 16]]
         else:
             return_number, is_withheld, role = raw[i, 14] & 7, raw[i, 15] & 128, roles[raw[i, 15] & 31]
+        firsts += return_number == 1
         if is_withheld and not keep_withheld:
             withheld += 1
         elif role != _NOISE:
@@ -153,7 +161,7 @@ def _unpack(
             point.return_number, point.ground = return_number, role
             ground += role
             kept += 1
-    return kept, withheld, ground
+    return kept, withheld, ground, firsts
 
 
 @kernel

@@ -76,8 +76,12 @@ class Posterior:
         if site >= 0:
             return self.site_effects[site]
         effect = self.site_sd * np.random.default_rng([*seed, -site]).permutation(_normal_quantiles(len(self.sigma)))
-        # Chance must not print the groups' outlines on the mean.
-        return effect - effect.mean()
+        # Chance must neither print the groups' outlines on the mean, nor narrow or widen the stored draws.
+        spread = effect.std()
+        for part in (effect[:STORED_DRAWS], effect[STORED_DRAWS:]):
+            part -= part.mean()
+            part *= spread / (part.std() or 1)
+        return effect
 
     def _summarise(
         self, predictors: NDArray[np.float32], factors: NDArray[np.float32], offset: NDArray[np.float32]
