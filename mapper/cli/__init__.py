@@ -1,6 +1,8 @@
 """The command line: parse, call the Python API, and show progress and results."""
 
+import io
 import sys
+from typing import cast
 
 from mapper.errors import IncompleteError, InputError
 
@@ -10,6 +12,7 @@ def main() -> None:
     from mapper.cli.arguments import spread_lists
     from mapper.cli.commands import app
 
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # for R² in an ASCII log
     try:
         app(spread_lists(sys.argv[1:]), prog_name="mapper")
     except (InputError, IncompleteError) as error:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from mapper.api.simulating import DemoSummary, Simulation
     from mapper.engine.summary import RunSummary
 
-_SITE_SOURCES = {"given": "as given", "near_plots": "from plots nearby", "population": "as for a new site"}
+_SITE_SOURCES = {"given": "as given", "near_plots": "of the plots' own site", "population": "as for a new site"}
 
 
 def _counts(counts: Mapping[str, int]) -> str:
