@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Lidar = Annotated[list[str], Argument(metavar="LIDAR...", help="LAS or LAZ files, folders, globs or URLs.")]
+Lidar = Annotated[list[str], Argument(metavar="LIDAR", help="LAS or LAZ files, folders, globs or URLs.")]
 PlotTable = Annotated[str, Argument(metavar="PLOTS", help="CSV table of field plots.")]
 PlotLidar = Annotated[
     list[str] | None,
@@ -75,7 +75,7 @@ def root(
 @app.command()
 def demo(
     context: typer.Context,
-    output: Annotated[str, Argument(metavar="[DIR]", help="Where to write.")] = "demo",
+    output: Annotated[str, Argument(metavar="DIR", help="Where to write.")] = "demo",
     model: Kind = "hbm",
     seed: Seed = 0,
     workers: Workers = None,

@@ -18,6 +18,8 @@ START_POINTS = 8_000_000
 WORKER_BYTES = 1 << 30
 
 _LOOPBACK = "127.0.0.1"
+# Ctrl-C reaches the whole process group. The client then stops the workers, and they print no traceback.
+_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 _DASK_CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -88,6 +90,7 @@ def _local_cluster(count: int, shared: object) -> Iterator[Workers]:
             host=_LOOPBACK,
             dashboard_address=f"{_LOOPBACK}:0",  # the default listens on every interface
             scheduler_kwargs={"dashboard": False},
+            preload=[_IGNORE_CTRL_C],
             silence_logs=logging.CRITICAL,
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
