@@ -17,6 +17,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py build/bench $(BENCH_OPTIONS)
+	$(BIN)/python benchmarks/accuracy.py build/accuracy
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

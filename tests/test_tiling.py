@@ -62,6 +62,13 @@ def test_overlapping_flight_lines_equal_one_file(cloud, whole, tmp_path):
     xr.testing.assert_identical(mapped(tmp_path / "lines", tmp_path / "out"), whole)
 
 
+def test_a_long_corridor_equals_its_tiles(tmp_path):
+    cloud = forest(0, 40_000, 20, density=0.1)
+    one = mapped(write_las(tmp_path / "one.laz", cloud), tmp_path / "one [1]")
+    many = mapped(write_tiles(tmp_path / "tiles", cloud, range(1990, 40_000, 1990), []), tmp_path / "many")
+    xr.testing.assert_identical(many, one)
+
+
 @pytest.mark.parametrize("spills", [False, True])
 def test_files_too_large_for_memory_equal_one_that_fits(cloud, whole, spills, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "BATCH_POINTS", 7000)

@@ -20,7 +20,7 @@ from mapper.models.regression.predictors import has_canopy
 from mapper.models.sites import SiteMap, Sites
 from mapper.models.validation import Folds, make_folds
 from mapper.products.layers import clashing_names
-from mapper.progress import Listener, Stage
+from mapper.progress import Listener
 from mapper.quality import Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
@@ -79,12 +79,9 @@ def fit(
     measured = measure_plots(table, placed, chosen, kind, workers=workers, listener=progress)
     _warn_of_unused(table, values, has_canopy(measured.variables))
 
-    stage = Stage(progress, "Sampling", len(values) * (1 + (int(folds.of_plot.max()) + 1 if folds else 0)), "fits")
-    from mapper.models.training import fit_target  # PyMC takes seconds to load
+    from mapper.models.training import fit_targets  # PyMC takes seconds to load
 
-    fits = {
-        t: fit_target(t, column, measured, plot_sites, folds, seed=seed, stage=stage) for t, column in values.items()
-    }
+    fits = fit_targets(values, measured, plot_sites, folds, seed=seed, listener=progress)
     card = Card(
         targets=tuple(fits),
         settings=chosen,

@@ -15,11 +15,18 @@ from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
 from mapper.models.sites import SiteMap
 from mapper.progress import Listener
+from mapper.quality import Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
 
 DEFAULT_CELL_M = 20.0
 _FARTHEST_M = 10**8
+_WORRYING_SHARE = 0.25
+_DOUBTS = {
+    Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
+    Quality.IMPLAUSIBLE_HEIGHT: "Check that the files do not mix heights with elevations, and that noise is classified.",
+    Quality.NO_GROUND: "Check that every file has its ground classified.",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -131,8 +138,6 @@ def _site_map(model: Model, crs: str, sites: PathLike | None, site: str | None) 
 
 def _warn(totals: Totals) -> None:
     warn_of_withheld(totals.dropped_points["withheld"], totals.points)
-    if (share := totals.flagged_cells["extrapolated"] / totals.cells) > 0.25:
-        _log.warning(
-            f"{share:.0%} of the cells are unlike any of the model's plots and are flagged as extrapolated. "
-            "Their intervals do not cover that error: fit on plots from this kind of forest."
-        )
+    for flag, advice in _DOUBTS.items():
+        if (share := totals.flagged_cells[flag.label] / totals.cells) > _WORRYING_SHARE:
+            _log.warning(f"{share:.0%} of the cells are flagged {flag.label}. {advice}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper.cells.delaunay import LARGEST_COORDINATE_MM
 from mapper.engine.job import Job
 from mapper.grid import MM_PER_M, Box, CellSet
 from mapper.kernel import kernel
@@ -13,6 +14,8 @@ from mapper.lidar.points import Points, Records
 WINDOW_POINTS = 5_000_000
 WINDOW_PIXELS = 1 << 21
 WINDOW_CELLS = 1 << 15
+# With the widest halo around it, a window stays within the range that the triangulation can take.
+_WIDEST_MM = LARGEST_COORDINATE_MM // 8
 # The triangulation makes a ground point take this many times the memory of another.
 _GROUND_WEIGHT = 3
 # Sizes are estimated from one point in this many; a prime, to miss any rhythm in the returns.
@@ -55,7 +58,8 @@ def _split(window: Box, cells: CellSet, load: NDArray[np.int64], job: Job) -> It
         return
     pixels = window.area * (job.grid.cell_mm / MM_PER_M / job.settings.pixel_m) ** 2
     fits = load[index].sum() <= WINDOW_POINTS and pixels <= WINDOW_PIXELS and window.area <= WINDOW_CELLS
-    if fits or window.area == 1:
+    narrow = max(window.width, window.height) * job.grid.cell_mm <= _WIDEST_MM
+    if (fits and narrow) or window.area == 1:
         yield window
     else:
         for half in window.halves():

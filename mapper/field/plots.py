@@ -14,12 +14,13 @@ from mapper.cells.footprints import Circle, Outline, Polygon
 from mapper.errors import InputError, choices
 from mapper.field.table import Table, read_table
 from mapper.grid import MM_PER_M, to_mm
-from mapper.models.prediction import LARGEST_TARGET
 from mapper.storage import Location
 
 COLUMNS = ("plot_id", "site", "x", "y", "crs", "radius_m", "wkt", "laz")
 SMALLEST_PLOT_M2 = 4
 WIDEST_PLOT_M = 1000
+# Products store draws as float16, whose largest value is 65,504.
+LARGEST_TARGET = 30_000
 _FARTHEST_M = 1e8
 
 
@@ -107,7 +108,7 @@ def _sites(table: Table, column: str) -> list[str]:
 
 
 def _centre(x: float, y: float, radius_m: float, where: str) -> shapely.Point:
-    if math.isnan(x + y) or not radius_m > 0:
+    if math.isnan(x + y) or not 0 < radius_m < _FARTHEST_M:
         raise InputError(f"{where} needs x, y and a radius_m above 0, or an outline in wkt. Fill them in.")
     return shapely.Point(x, y)
 

@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 STORED_DRAWS = 100
-# Draws are stored as float16, whose largest value is 65,504.
-LARGEST_TARGET = 30_000
 
 
 @dataclass(frozen=True)

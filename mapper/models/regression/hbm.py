@@ -107,7 +107,7 @@ def fit_hbm(
 
 def _sample(target: str, data: dict[str, NDArray[np.float64]], seed: int) -> tuple[dict[str, Any], Convergence]:
     """Draws by parameter, with the chains joined, from the first attempt that converges."""
-    model = _compiled_model().with_data(**data)
+    model = compiled_model().with_data(**data)
     for number, attempt in enumerate(ATTEMPTS, 1):
         with threadpool_limits(1):  # on matrices this small, BLAS threads only fight the chains
             trace = nutpie.sample(
@@ -140,7 +140,7 @@ def _diagnose(chains: dict[str, NDArray[np.float64]], divergences: int, attempts
 
 
 @cache
-def _compiled_model() -> Any:
+def compiled_model() -> Any:
     size = _COEFFICIENTS + 1
     # Without this, PyTensor would also build C code that is never sampled from.
     with pytensor.config.change_flags(cxx=""), pymc.Model() as model:
