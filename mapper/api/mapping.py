@@ -24,7 +24,7 @@ _FARTHEST_M = 10**8
 _WORRYING_SHARE = 0.25
 _DOUBTS = {
     Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
-    Quality.IMPLAUSIBLE_HEIGHT: "Check that the files do not mix heights with elevations, and that noise is classified.",
+    Quality.IMPLAUSIBLE_HEIGHT: "Check for files of heights among elevations, and for unclassified noise.",
     Quality.NO_GROUND: "Check that every file has its ground classified.",
 }
 _log = logging.getLogger(__name__)
