@@ -79,14 +79,18 @@ def test_the_integrated_model_equals_the_plain_one():
 
 def test_summaries_equal_brute_force_sampling(fitted):
     posterior, variables, _ = fitted
-    prediction = posterior.predict(footprints(variables[:3]), np.array([0, 1, 2]), (0,))
-    x = posterior.scaling.apply(hbm.raw_predictors(variables[:3]))[0]
-    mu = x @ posterior.coefficients + posterior.intercept + posterior.site_effects[:3]
+    variables, cells = variables[:30], 30
+    prediction = posterior.predict(footprints(variables), np.arange(cells), (0,))
+    x = posterior.scaling.apply(hbm.raw_predictors(variables))[0]
+    mu = x @ posterior.coefficients + posterior.intercept + posterior.site_effects[:cells]
     eta = stats.norm(mu, posterior.sigma).rvs((400, *mu.shape), random_state=0)
-    outcomes = (variables[:3, COLUMN["TCHmean"], None] * eta**2).transpose(1, 0, 2).reshape(3, -1)
+    outcomes = (variables[:, COLUMN["TCHmean"], None] * eta**2).transpose(1, 0, 2).reshape(cells, -1)
     np.testing.assert_allclose(prediction.mean, outcomes.mean(axis=1), rtol=2e-3)
     np.testing.assert_allclose(prediction.sd, outcomes.std(axis=1), rtol=1e-2)
-    np.testing.assert_allclose([prediction.q05, prediction.q95], np.quantile(outcomes, [0.05, 0.95], axis=1), rtol=1e-2)
+    errors = ([prediction.q05, prediction.q95] - np.quantile(outcomes, [0.05, 0.95], axis=1)) / prediction.sd
+    # A 5% quantile of 1,000 plain draws has a standard error of 0.067 deviations; stratified ones must beat that.
+    assert np.sqrt(np.mean(errors**2)) < 0.055
+    assert np.abs(errors).max() < 0.15
 
 
 def test_new_sites_share_an_effect_within_a_group_only(fitted):

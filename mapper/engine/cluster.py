@@ -5,7 +5,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ START_POINTS = 8_000_000
 WORKER_BYTES = 1 << 30
 
 _LOOPBACK = "127.0.0.1"
+_RESTART_S = 30
 # Ctrl-C reaches the whole process group. The client then stops the workers, and they print no traceback.
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 _DASK_CONFIG = {
@@ -101,6 +102,8 @@ def _local_cluster(count: int, shared: object) -> Iterator[Workers]:
         try:
             yield Workers(count, lambda function, *args: executor.submit(function, remote, *args))
         except KilledWorker as error:
+            with suppress(TimeoutError):  # Dask fails to close a worker that it is restarting
+                client.wait_for_workers(count, timeout=_RESTART_S)
             raise IncompleteError(
                 "Workers died several times on one task, most likely for lack of memory. "
                 "Run the same command with fewer --workers to resume."
