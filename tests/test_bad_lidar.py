@@ -145,3 +145,19 @@ def test_a_file_far_from_the_rest_is_named(cloud, tmp_path):
     local["y"] -= Y0 * 1000
     files = [write_las(tmp_path / "a.laz", cloud), write_las(tmp_path / "local.laz", local, offsets=(0, 0, 0))]
     refused(files, tmp_path, r"local\.laz and .*a\.laz lie so far apart")
+
+
+@pytest.mark.parametrize("cell", [10, 20, 40])
+def test_heights_mixed_with_elevations_give_no_biomass(model, cell, tmp_path):
+    raw = forest(0, 200, 40)
+    flat = raw[raw["classification"] == 2]
+    flat["z"] = 0
+    elevations = write_las(tmp_path / "raw.laz", raw)
+    with pytest.raises(InputError, match=r"flat\.laz.* over 130 m above the ground"):
+        mapper.map([elevations, write_las(tmp_path / "flat.laz", flat)], model=model, output=tmp_path, cell=cell)
+    western = write_las(tmp_path / "flat.laz", flat[flat["x"] < (X0 + 80) * 1000])
+    mapper.map([elevations, western], model=model, output=tmp_path, cell=cell)
+    product = open_product(tmp_path)
+    assert (product.agb_mg_ha.isnull() == (product.quality & 1 > 0)).all()
+    assert product.agb_mg_ha.sel(x=slice(X0, X0 + 60)).isnull().all()
+    assert (product.agb_mg_ha.sel(x=slice(X0 + 100, None)) > 0).all()

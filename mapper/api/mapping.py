@@ -15,7 +15,7 @@ from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
 from mapper.models.sites import SiteMap
 from mapper.progress import Listener
-from mapper.quality import Quality
+from mapper.quality import HEIGHT_ADVICE, Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
 
@@ -24,7 +24,7 @@ _FARTHEST_M = 10**8
 _WORRYING_SHARE = 0.25
 _DOUBTS = {
     Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
-    Quality.IMPLAUSIBLE_HEIGHT: "Check for files of heights among elevations, and for unclassified noise.",
+    Quality.IMPLAUSIBLE_HEIGHT: HEIGHT_ADVICE,
     Quality.NO_GROUND: "Check that every file has its ground classified.",
 }
 _log = logging.getLogger(__name__)

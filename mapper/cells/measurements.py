@@ -33,8 +33,10 @@ class Measurements:
         """`counts` holds the numbers of points with and without a height, (n, 2)."""
         points = counts.sum(axis=1)
         coverage = np.where(points > 0, coverage, 0)
+        # One stray return leaves a doubtful value. A whole canopy that high leaves none.
+        impossible = variables[:, COLUMN["TCHmean"]] > TALLEST_CANOPY_M
         quality = (
-            (counts[:, 0] == 0) * Quality.NO_DATA
+            ((counts[:, 0] == 0) | impossible) * Quality.NO_DATA
             | ((points > 0) & (coverage < FULL_COVERAGE)) * Quality.PARTIAL_COVERAGE
             | (counts[:, 1] > 0) * Quality.NO_GROUND
             | (variables[:, COLUMN["Hmax"]] > TALLEST_CANOPY_M) * Quality.IMPLAUSIBLE_HEIGHT

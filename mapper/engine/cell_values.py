@@ -15,8 +15,8 @@ from mapper.lidar.points import Points
 from mapper.products.layers import CELLS, Values
 from mapper.quality import Quality
 
-# Doubts about a footprint that pass to the cell which takes its values from it.
-_INHERITED = (Quality.NO_GROUND | Quality.IMPLAUSIBLE_HEIGHT).value
+_DOUBTS = (Quality.NO_GROUND | Quality.IMPLAUSIBLE_HEIGHT).value
+_NO_DATA = Quality.NO_DATA.value
 
 
 def map_cells(cells: CellSet, batches: Sequence[Points], job: Job, counts: Counter[str]) -> Values:
@@ -33,13 +33,16 @@ def map_cells(cells: CellSet, batches: Sequence[Points], job: Job, counts: Count
     own_footprint = layout.divisions == 1 and not layout.margin_mm
     footprints = whole if own_footprint else cloud.measure_boxes(layout.footprint_boxes_mm(indices))
 
-    doubts = np.bitwise_or.reduce(footprints.quality.reshape(len(indices), layout.divisions**2), axis=1)
+    flags = footprints.quality.reshape(len(indices), layout.divisions**2)
+    # A cell shares every doubt about its footprints' points, and has data if any footprint does.
+    quality = np.bitwise_or.reduce(flags, axis=1) & _DOUBTS | np.bitwise_and.reduce(flags, axis=1) & _NO_DATA
+    described = footprints if layout.margin_mm else whole
     values: Values = {
         CELLS: indices,
-        "metrics": (footprints if layout.margin_mm else whole).variables,
+        "metrics": described.variables,
         "coverage": whole.coverage,
         "point_density": whole.density_per_m2,
-        "quality": doubts if layout.margin_mm else whole.quality | doubts & _INHERITED,
+        "quality": quality | described.quality & Quality.PARTIAL_COVERAGE.value,
     }
     if job.estimator:
         _estimate(job.estimator, job.grid.centres_m(indices), footprints, values, counts)

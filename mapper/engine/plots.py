@@ -21,7 +21,7 @@ from mapper.lidar.catalog import LidarFile, describe, group_by_crs, metric_crs, 
 from mapper.lidar.points import Points, Region
 from mapper.lidar.reader import read_points, warn_of_withheld
 from mapper.progress import Listener, Stage
-from mapper.quality import FULL_COVERAGE, TALLEST_CANOPY_M, Quality
+from mapper.quality import FULL_COVERAGE, HEIGHT_ADVICE, TALLEST_CANOPY_M, Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import PathLike
 
@@ -199,6 +199,8 @@ def _check(plots: Sequence[Plot], measured: Measurements, settings: Settings) ->
     for i in np.flatnonzero(measured.flagged(Quality.NO_DATA))[:1]:
         if not measured.density_per_m2[i]:
             raise _no_points(plots[i])
+        if measured.flagged(Quality.IMPLAUSIBLE_HEIGHT)[i]:
+            raise InputError(f"{plots[i].where} has a canopy over {TALLEST_CANOPY_M:g} m high. {HEIGHT_ADVICE}")
         raise InputError(
             f"{plots[i].where} has no ground point (class {listing(settings.ground_classes)}) within "
             f"{settings.ground_reach_m:g} m. Classify the ground or, if z holds heights, add --heights normalized."

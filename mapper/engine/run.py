@@ -24,6 +24,7 @@ from mapper.products.layers import Layer, Values, product_layers
 from mapper.products.raster import Raster
 from mapper.products.writer import raster_names, write_rasters
 from mapper.progress import Listener
+from mapper.quality import HEIGHT_ADVICE, TALLEST_CANOPY_M
 
 # False header bounds need a second round, and damaged parts or strips one more each.
 _ROUNDS = 5
@@ -122,6 +123,8 @@ def _too_scattered(files: Sequence[LidarFile], raster: Raster) -> InputError:
 
 def _nothing_to_map(job: Job, files: Sequence[LidarFile], totals: Totals) -> InputError:
     names = listing(file.location for file in files)
+    if totals.flagged_cells["implausible_height"]:
+        return InputError(f"The canopy in {names} is over {TALLEST_CANOPY_M:g} m above the ground. {HEIGHT_ADVICE}")
     if totals.cells:
         return InputError(
             f"No ground points (class {listing(job.settings.ground_classes)}) were found in {names}. "

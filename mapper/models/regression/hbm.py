@@ -5,6 +5,7 @@ integrated out of the likelihood and then drawn from their exact conditionals. T
 and no collinearity, its cost does not grow with the plots, and one compiled model serves any table.
 """
 
+import logging
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -18,8 +19,9 @@ from mapper.errors import ConvergenceError, InputError
 from mapper.models.regression.posterior import Posterior
 from mapper.models.regression.predictors import FAMILY, Scaling, canopy_height_m, raw_predictors
 
+logging.getLogger("pytensor.configdefaults").setLevel(logging.ERROR)  # asks for a C compiler, which is not used
 with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # notices of upcoming releases and of a missing C compiler
+    warnings.simplefilter("ignore")  # notices of upcoming releases
     import arviz
     import nutpie
     import pymc
