@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 MM_PER_M = 1000
+# A coordinate beyond this is a mistake.
+FARTHEST_M = 10**8
 
 
 def to_mm(metres: float) -> int:

@@ -9,7 +9,7 @@ from mapper.engine.job import Estimator, Job
 from mapper.engine.run import run
 from mapper.engine.summary import RunSummary, Totals
 from mapper.errors import InputError
-from mapper.grid import Box, Grid, to_mm
+from mapper.grid import FARTHEST_M, Box, Grid, to_mm
 from mapper.lidar.catalog import common_crs, read_catalog
 from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
@@ -20,7 +20,6 @@ from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
 
 DEFAULT_CELL_M = 20.0
-_FARTHEST_M = 10**8
 _WORRYING_SHARE = 0.25
 _DOUBTS = {
     Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
@@ -103,7 +102,7 @@ def _coordinates_mm(option: str, values: Sequence[float], count: int) -> list[in
     if len(values) != count:
         raise InputError(f"{option} takes {count} numbers, not {len(values)}.")
     for value in values:
-        check_range(option, value, -_FARTHEST_M, _FARTHEST_M)
+        check_range(option, value, -FARTHEST_M, FARTHEST_M)
     return [to_mm(value) for value in values]
 
 

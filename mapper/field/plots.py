@@ -13,7 +13,7 @@ from mapper import crs
 from mapper.cells.footprints import Circle, Outline, Polygon
 from mapper.errors import InputError, choices
 from mapper.field.table import Table, read_table
-from mapper.grid import MM_PER_M, to_mm
+from mapper.grid import FARTHEST_M, MM_PER_M, to_mm
 from mapper.storage import Location
 
 COLUMNS = ("plot_id", "site", "x", "y", "crs", "radius_m", "wkt", "laz")
@@ -21,7 +21,6 @@ SMALLEST_PLOT_M2 = 4
 WIDEST_PLOT_M = 1000
 # Products store draws as float16, whose largest value is 65,504.
 LARGEST_TARGET = 30_000
-_FARTHEST_M = 1e8
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Plot:
     def outline(self, in_crs: str) -> Outline | None:
         """The plot in a metric CRS, or None if it lies outside that CRS's domain."""
         shape = shapely.transform(self.shape, lambda xy: crs.transform(xy, self.crs or in_crs, in_crs))
-        if not (np.abs(shapely.get_coordinates(shape)) < _FARTHEST_M).all():
+        if not (np.abs(shapely.get_coordinates(shape)) < FARTHEST_M).all():
             return None
         is_circle = isinstance(shape, shapely.Point)
         outline = Circle(to_mm(shape.x), to_mm(shape.y), to_mm(self.radius_m)) if is_circle else Polygon(shape)
@@ -108,7 +107,7 @@ def _sites(table: Table, column: str) -> list[str]:
 
 
 def _centre(x: float, y: float, radius_m: float, where: str) -> shapely.Point:
-    if math.isnan(x + y) or not 0 < radius_m < _FARTHEST_M:
+    if math.isnan(x + y) or not 0 < radius_m < FARTHEST_M:
         raise InputError(f"{where} needs x, y and a radius_m above 0, or an outline in wkt. Fill them in.")
     return shapely.Point(x, y)
 

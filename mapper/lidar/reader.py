@@ -63,14 +63,15 @@ def read_points(file: Location, settings: Settings, heights: Heights, counts: Co
         for raw in _decode(reader, file):
             records = np.empty(len(raw), POINT)
             extended = header.point_format.id >= 6
-            kept, withheld, grounds, firsts = _unpack(raw, extended, roles, settings.keep_withheld, records)
-            ground, first_returns = ground + grounds, first_returns + firsts
+            kept, withheld, firsts = _unpack(raw, extended, roles, settings.keep_withheld, records)
+            first_returns += firsts
             counts.update(decoded=len(raw), withheld=withheld, noise=len(raw) - kept - withheld)
             if kept:
                 points, beyond_header = _in_millimetres(records[:kept], header, file)
                 strays |= beyond_header
                 if heights is Heights.NORMALIZED:
                     z_mm = points.records["z"][points.records["ground"] > 0]
+                    ground += len(z_mm)
                     ground_off_zero += int(np.count_nonzero(np.abs(z_mm) > _NORMALIZED_GROUND_MM))
                 yield points
     # LAZ has no checksum, and damage often decodes to plausible points. A header may be wrong about its
@@ -141,12 +142,12 @@ def _int32_at(raw: NDArray[np.uint8], i: int, at: int) -> np.int32:
 @kernel
 def _unpack(
     raw: NDArray[np.uint8], extended: bool, roles: NDArray[np.uint8], keep_withheld: bool, records: Records
-) -> tuple[int, int, int, int]:
-    """Copy usable points, still in the file's steps. Counts those kept, withheld, ground, and first returns.
+) -> tuple[int, int, int]:
+    """Copy usable points, still in the file's steps. Counts those kept, those withheld, and first returns.
 
     Byte offsets are those of the LAS 1.4 specification; `extended` means point format 6 or above.
     """
-    kept = withheld = ground = firsts = 0
+    kept = withheld = firsts = 0
     for i in range(len(raw)):
         if extended:
             return_number, is_withheld, role = raw[i, 14] & 15, raw[i, 15] & 4, roles[raw[i, 16]]
@@ -159,9 +160,8 @@ def _unpack(
             point = records[kept]
             point.x, point.y, point.z = _int32_at(raw, i, 0), _int32_at(raw, i, 4), _int32_at(raw, i, 8)
             point.return_number, point.ground = return_number, role
-            ground += role
             kept += 1
-    return kept, withheld, ground, firsts
+    return kept, withheld, firsts
 
 
 @kernel
