@@ -9,20 +9,36 @@ from typing import TYPE_CHECKING
 from mapper.errors import ConvergenceError, IncompleteError, InputError
 
 if TYPE_CHECKING:
-    from mapper.api.fitting import fit, predict
+    from mapper.api.fitting import fit
+    from mapper.api.importing import import_checkpoint
     from mapper.api.mapping import map, metrics
+    from mapper.api.predicting import predict, validate
     from mapper.api.simulating import demo, simulate
 
 __version__ = "0.1.0"
-__all__ = ["ConvergenceError", "IncompleteError", "InputError", "demo", "fit", "map", "metrics", "predict", "simulate"]
+__all__ = [
+    "ConvergenceError",
+    "IncompleteError",
+    "InputError",
+    "demo",
+    "fit",
+    "import_checkpoint",
+    "map",
+    "metrics",
+    "predict",
+    "simulate",
+    "validate",
+]
 
 _MODULES = {
     "demo": "simulating",
     "fit": "fitting",
+    "import_checkpoint": "importing",
     "map": "mapping",
     "metrics": "mapping",
-    "predict": "fitting",
+    "predict": "predicting",
     "simulate": "simulating",
+    "validate": "predicting",
 }
 
 

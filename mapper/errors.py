@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class ConvergenceError(InputError):
-    """The sampler did not converge on these plots, so no model was made."""
+    """The sampler or the training did not converge on these plots, so no model was made."""
 
 
 class IncompleteError(RuntimeError):

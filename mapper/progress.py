@@ -1,7 +1,10 @@
 """Progress is a stream of events; a bar or a log is one listener."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Stage:
         self._listener, self._name, self._total, self._unit = listener, name, total, unit
         self._done = 0
         self.advance(0)
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            yield item
+            self.advance()
 
     def advance(self, by: int = 1) -> None:
         self._done += by

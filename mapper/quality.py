@@ -15,6 +15,7 @@ class Quality(IntFlag):
     NO_GROUND = 4
     IMPLAUSIBLE_HEIGHT = 8
     EXTRAPOLATED = 16
+    MASKED = 32
 
     @property
     def label(self) -> str:

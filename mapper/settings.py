@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mapper.errors import InputError, choices
+
+Options = TypeVar("Options", bound=BaseModel)
 
 
 def _split_classes(value: object) -> object:
@@ -52,12 +54,17 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, object] | None) -> "Settings":
-        for name in values or {}:
-            if name not in cls.model_fields:
-                raise InputError(f"There is no setting {name!r}. {choices(name, cls.model_fields)}")
-        try:
-            return cls.model_validate(values or {})
-        except ValidationError as error:
-            fault = error.errors()[0]
-            where = f"{fault['loc'][0]} = {fault['input']!r}" if fault["loc"] else "classes"
-            raise InputError(f"Correct the setting {where}: {fault['msg']}.") from error
+        return parse_options(cls, "setting", values or {})
+
+
+def parse_options(kind: type[Options], noun: str, values: Mapping[str, object]) -> Options:
+    """Check a user's names and values, with a message for the first fault."""
+    for name in values:
+        if name not in kind.model_fields:
+            raise InputError(f"There is no {noun} {name!r}. {choices(name, kind.model_fields)}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = f"{fault['loc'][0]} = {fault['input']!r}" if fault["loc"] else "classes"
+        raise InputError(f"Correct the {noun} {where}: {fault['msg']}.") from error

@@ -23,7 +23,9 @@ SIGMA, SITE_SD, SLOPE = 0.3, 0.4, 0.5
 
 def footprints(variables):
     count = len(variables)
-    return Measurements(variables, np.ones(count, "f4"), np.ones(count, "f4"), np.zeros(count, "u2"))
+    return Measurements(
+        variables, np.ones(count, "f4"), np.ones(count, "f4"), np.zeros(count, "u2"), np.empty((count, 0))
+    )
 
 
 def made_up_plots(seed, count=600, site_count=30):
@@ -45,12 +47,12 @@ def fitted():
 
 def test_known_parameters_are_recovered(fitted):
     posterior, _, effects = fitted
-    slope = posterior.coefficients[PREDICTORS.index("H95")] / posterior.scaling.deviation[PREDICTORS.index("H95")]
-    for draws, truth in ((slope, SLOPE), (posterior.sigma, SIGMA), (posterior.site_sd, SITE_SD)):
+    slope = posterior.draws.coefficients[PREDICTORS.index("H95")] / posterior.scaling.deviation[PREDICTORS.index("H95")]
+    for draws, truth in ((slope, SLOPE), (posterior.draws.sigma, SIGMA), (posterior.draws.site_sd, SITE_SD)):
         assert abs(draws.mean() - truth) < 3 * draws.std() < 0.6 * truth
-    assert np.corrcoef(posterior.site_effects[:30].mean(axis=1), effects)[0, 1] > 0.97
+    assert np.corrcoef(posterior.draws.site_effects[:30].mean(axis=1), effects)[0, 1] > 0.97
     # The last site has no plots, so it is a draw from the population.
-    assert posterior.site_effects[30].std() == pytest.approx(posterior.site_sd.mean(), rel=0.1)
+    assert posterior.draws.site_effects[30].std() == pytest.approx(posterior.draws.site_sd.mean(), rel=0.1)
 
 
 def test_the_integrated_model_equals_the_plain_one():
@@ -68,10 +70,10 @@ def test_the_integrated_model_equals_the_plain_one():
     weights /= weights.sum()
     column = PREDICTORS.index("H95")
     expected = [
-        (posterior.sigma, scales[:, 3]),
-        (posterior.site_sd, scales[:, 2]),
-        (posterior.coefficients[column], scales[:, 0] ** 2 / 31 * (solved @ x[:, column])),
-        (posterior.site_effects[0], scales[:, 2] ** 2 * solved[:, sites == 0].sum(axis=1)),
+        (posterior.draws.sigma, scales[:, 3]),
+        (posterior.draws.site_sd, scales[:, 2]),
+        (posterior.draws.coefficients[column], scales[:, 0] ** 2 / 31 * (solved @ x[:, column])),
+        (posterior.draws.site_effects[0], scales[:, 2] ** 2 * solved[:, sites == 0].sum(axis=1)),
     ]
     for draws, oracle in expected:
         assert abs(draws.mean() - weights @ oracle * root.std()) < 0.15 * draws.std()
@@ -82,8 +84,8 @@ def test_summaries_equal_brute_force_sampling(fitted):
     variables, cells = variables[:30], 30
     prediction = posterior.predict(footprints(variables), np.arange(cells), (0,))
     x = posterior.scaling.apply(hbm.raw_predictors(variables))[0]
-    mu = x @ posterior.coefficients + posterior.intercept + posterior.site_effects[:cells]
-    eta = stats.norm(mu, posterior.sigma).rvs((400, *mu.shape), random_state=0)
+    mu = x @ posterior.draws.coefficients + posterior.draws.intercept + posterior.draws.site_effects[:cells]
+    eta = stats.norm(mu, posterior.draws.sigma).rvs((400, *mu.shape), random_state=0)
     outcomes = (variables[:, COLUMN["TCHmean"], None] * eta**2).transpose(1, 0, 2).reshape(cells, -1)
     np.testing.assert_allclose(prediction.mean, outcomes.mean(axis=1), rtol=2e-3)
     np.testing.assert_allclose(prediction.sd, outcomes.std(axis=1), rtol=1e-2)

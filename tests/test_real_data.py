@@ -9,7 +9,8 @@ from clouds import open_product
 import mapper
 from mapper import InputError
 from mapper.cells.variables import COLUMN
-from mapper.engine.plots import measure_plots, place_plots
+from mapper.engine.placing import place_plots
+from mapper.engine.plots import measure_plots
 from mapper.field.plots import read_plots
 from mapper.settings import Heights, Settings
 from mapper.storage import Location

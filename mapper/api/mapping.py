@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from mapper.api.networks import check_datum, warn_of_uncalibrated
 from mapper.api.options import Sources, as_list, check_cell, check_range, check_run
 from mapper.cells.footprints import Layout
+from mapper.cells.mask import Mask
 from mapper.engine.job import Estimator, Job
 from mapper.engine.run import run
 from mapper.engine.summary import RunSummary, Totals
@@ -13,6 +16,7 @@ from mapper.grid import FARTHEST_M, Box, Grid, to_mm
 from mapper.lidar.catalog import common_crs, read_catalog
 from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
+from mapper.models.network.devices import choose_device
 from mapper.models.sites import SiteMap
 from mapper.progress import Listener
 from mapper.quality import HEIGHT_ADVICE, Quality
@@ -39,8 +43,10 @@ def map(
     bounds: Sequence[float] | None = None,
     sites: PathLike | None = None,
     site: str | None = None,
+    mask: PathLike | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
     overwrite: bool = False,
@@ -57,13 +63,21 @@ def map(
     fitted = Model.load(Location.of(model))
     settings, kind = fitted.card.settings, Heights.parse(heights)
     layout = _layout(cell, origin, fitted, settings)
+    network = fitted.card.network
+    if network:
+        layout = replace(layout, radius_mm=to_mm(network.footprint.radius_m))
+    device = choose_device(device, for_network=network is not None)
     files = read_catalog(as_list(lidar), settings, kind)
+    check_datum(fitted, files, kind)
     crs = common_crs(files, source_crs)
-    estimator = Estimator(fitted, _site_map(fitted, crs, sites, site), seed)
+    estimator = Estimator(fitted, _site_map(fitted, crs, sites, site), seed, device, _mask(mask, crs))
+    warn_of_uncalibrated(fitted)
     job = Job(Location.of(output), crs, layout, _cells_within(bounds, layout.grid), settings, kind, estimator)
     summary = run(job, files, workers=workers, overwrite=overwrite, listener=progress)
     _warn(summary.totals)
-    if sites is not None and not summary.totals.site_cells["given"]:
+    if mask is not None and summary.totals.flagged_cells["masked"] == summary.totals.cells:
+        _log.warning(f"No cell lies in a polygon of {mask}. Check its CRS.")
+    elif sites is not None and not summary.totals.site_cells["given"]:
         _log.warning(f"No cell lies in a polygon of {sites}. Check its CRS.")
     return summary
 
@@ -129,10 +143,18 @@ def _cells_within(bounds_m: Sequence[float] | None, grid: Grid) -> Box | None:
 
 def _site_map(model: Model, crs: str, sites: PathLike | None, site: str | None) -> SiteMap:
     if sites is None:
-        return SiteMap.of(model.card.sites, crs, {} if site is None else {site: None}, "--site")
-    from mapper.field.site_areas import read_site_areas  # loads a second copy of GDAL
+        return model.site_map(crs, {} if site is None else {site: None}, "--site")
+    from mapper.field.areas import read_site_areas  # loads a second copy of GDAL
 
-    return SiteMap.of(model.card.sites, crs, read_site_areas(Location.of(sites), crs), str(sites))
+    return model.site_map(crs, read_site_areas(Location.of(sites), crs), str(sites))
+
+
+def _mask(file: PathLike | None, crs: str) -> Mask | None:
+    if file is None:
+        return None
+    from mapper.field.areas import read_area
+
+    return Mask(read_area(Location.of(file), crs))
 
 
 def _warn(totals: Totals) -> None:

@@ -13,6 +13,7 @@ from mapper.api.options import check_cell, check_range, check_run
 from mapper.engine.summary import RunSummary
 from mapper.errors import InputError
 from mapper.grid import Box
+from mapper.models.network.devices import choose_device
 from mapper.products.cog import write_cog
 from mapper.products.layers import target_layer
 from mapper.products.raster import Raster
@@ -107,6 +108,7 @@ def demo(
     output: PathLike = "demo",
     *,
     model: str = "hbm",
+    device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
     progress: Listener | None = None,
@@ -115,7 +117,7 @@ def demo(
 
     An earlier demo in the same folder is replaced.
     """
-    check_kind(model)
+    choose_device(device, for_network=check_kind(model) != "hbm")
     check_run(workers, seed)
     folder = Location.of(output)
     forest, fitted, product, picture = (folder / name for name in ("forest", "model", "map", "comparison.png"))
@@ -132,6 +134,7 @@ def demo(
         target=_DEMO_TARGET,
         lidar=tiles,
         model=model,
+        device=device,
         output=str(fitted),
         seed=seed,
         workers=workers,
@@ -139,7 +142,14 @@ def demo(
         progress=progress,
     )
     run_summary = map_survey(
-        tiles, model=str(fitted), output=str(product), sites=sites, workers=workers, overwrite=True, progress=progress
+        tiles,
+        model=str(fitted),
+        output=str(product),
+        sites=sites,
+        device=device,
+        workers=workers,
+        overwrite=True,
+        progress=progress,
     )
 
     truth = _read(forest / f"truth/{_DEMO_TARGET}.tif")

@@ -1,12 +1,13 @@
 """From points to measured footprints: the one path that map cells and field plots share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper.cells.cutouts import Cutout, cut_circle
 from mapper.cells.footprints import Outline, halo
 from mapper.cells.ground import heights_above_ground
 from mapper.cells.measurements import Measurements
@@ -66,6 +67,12 @@ class Cloud:
             coverage=np.array([scanned.sum() / max(scanned.size, 1)]),
             area_m2=np.array([outline.area_m2]),
         )
+
+    def cut_circles(self, centres_mm: NDArray[np.int64], radius_mm: int, *, heights: bool) -> Iterator[Cutout]:
+        """The points around each of (n, 2) centres, with their heights or else their z as it is."""
+        z_mm = self.heights_mm if heights else self.index.points.records["z"].copy()
+        for x_mm, y_mm, _, _ in self._local(np.tile(centres_mm, 2)).tolist():
+            yield cut_circle(self.index, z_mm, self._scan, x_mm, y_mm, radius_mm)
 
     def _local(self, boxes_mm: NDArray[np.int64]) -> NDArray[np.int64]:
         frame = self.index.points.box_mm

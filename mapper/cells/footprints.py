@@ -34,6 +34,8 @@ class Layout:
 
     grid: Grid
     side_mm: int
+    radius_mm: int = 0
+    """Of the circle that a network centres on each subcell."""
 
     @property
     def divisions(self) -> int:
@@ -46,9 +48,18 @@ class Layout:
         cell_mm = self.grid.cell_mm
         return (self.side_mm - cell_mm + 1) // 2 if 3 * cell_mm < 2 * self.side_mm else 0
 
+    @property
+    def reach_mm(self) -> int:
+        """How far footprints, or a network's circles, extend beyond their cell."""
+        return max(self.margin_mm, self.radius_mm and self.radius_mm + 2 - self.grid.cell_mm // self.divisions // 2)
+
     def cell_boxes_mm(self, cells: NDArray[np.int64]) -> NDArray[np.int64]:
         corners = self.grid.corners_mm(cells)
         return np.hstack([corners, corners + self.grid.cell_mm])
+
+    def footprint_centres_mm(self, cells: NDArray[np.int64]) -> NDArray[np.int64]:
+        boxes_mm = self.footprint_boxes_mm(cells)
+        return (boxes_mm[:, :2] + boxes_mm[:, 2:]) // 2
 
     def footprint_boxes_mm(self, cells: NDArray[np.int64]) -> NDArray[np.int64]:
         """(cells × divisions², 4), with the footprints of a cell together."""

@@ -20,6 +20,8 @@ class Measurements:
     density_per_m2: NDArray[np.float32]
     """Points over the scanned part of the area."""
     quality: NDArray[np.uint16]
+    estimates: NDArray[np.float32]
+    """(n, targets) from a network, before calibration. Without a network it has no columns."""
 
     @classmethod
     def of(
@@ -42,7 +44,8 @@ class Measurements:
             | (variables[:, COLUMN["Hmax"]] > TALLEST_CANOPY_M) * Quality.IMPLAUSIBLE_HEIGHT
         )
         density = points / (area_m2 * np.where(coverage > 0, coverage, 1))
-        return cls(variables, coverage.astype(np.float32), density.astype(np.float32), quality.astype(np.uint16))
+        columns = coverage.astype(np.float32), density.astype(np.float32), quality.astype(np.uint16)
+        return cls(variables, *columns, np.empty((len(variables), 0), np.float32))
 
     @classmethod
     def join(cls, parts: Sequence["Measurements"]) -> "Measurements":
@@ -50,6 +53,13 @@ class Measurements:
 
     def __getitem__(self, rows: NDArray[np.bool_]) -> "Measurements":
         return Measurements(*(getattr(self, f.name)[rows] for f in fields(self)))
+
+    def weights(self, cells: int) -> NDArray[np.float32]:
+        """(cells, footprints of a cell). A cell's value is that of its scanned part; with none, its weights are NaN."""
+        weights = np.maximum(self.coverage, 1e-6) * ~self.flagged(Quality.NO_DATA)
+        weights = weights.reshape(cells, len(weights) // max(cells, 1))
+        total = weights.sum(axis=1, keepdims=True)
+        return weights / np.where(total > 0, total, np.nan)
 
     def flagged(self, flag: Quality) -> NDArray[np.bool_]:
         return self.quality & flag.value > 0

@@ -1,6 +1,5 @@
 """Options that take lists or pairs, and options from a TOML file."""
 
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import typer
 
 from mapper.errors import InputError, choices
+from mapper.toml import read_toml
 
-_LIST_OPTIONS = ("--lidar", "--target")
-_TABLE_OPTIONS = ("settings", "columns")
+_LIST_OPTIONS = ("--lidar", "--target", "--pretrain")
+_TABLE_OPTIONS = ("settings", "columns", "training")
 
 
 def spread_lists(arguments: Sequence[str]) -> list[str]:
@@ -45,12 +45,7 @@ def load_config(context: typer.Context, file: Path | None) -> None:
     """Make the file's values the defaults of the command's options."""
     if file is None:
         return
-    try:
-        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot open {file}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise InputError(f"{file} is not TOML in UTF-8: {error}. Text needs quotes, as in model = 'hbm'.") from error
+    values = read_toml(file, "model = 'hbm'")
     options = {option.name: option for option in context.command.params if option.name and option.name != "config"}
     defaults: dict[str, Any] = {}
     for written, value in values.items():
@@ -83,5 +78,5 @@ def api_options(context: typer.Context) -> dict[str, Any]:
     options = {name: value for name, value in context.params.items() if name != "config" and value not in (None, ())}
     for name in _TABLE_OPTIONS:
         if name in context.params:
-            options[name] = pairs(f"--{name[:-1]}", [*context.meta.get(name, ()), *options.get(name, ())])
+            options[name] = pairs(f"--{name.removesuffix('s')}", [*context.meta.get(name, ()), *options.get(name, ())])
     return options

@@ -25,7 +25,9 @@ PlotLidar = Annotated[
     Option("--lidar", metavar="LIDAR...", help="Lidar to cut the plots from, if the table has no laz."),
 ]
 ModelFolder = Annotated[str, Option(metavar="MODEL", help="Folder written by `mapper fit`.")]
-Kind = Annotated[str, Option(metavar="KIND", help="Kind of model.")]
+Kind = Annotated[
+    str, Option(metavar="KIND", help="hbm, or a network: mamba-small, mamba, msenet50, msenet14 or pointnet.")
+]
 Output = Annotated[str, Option("--output", "-o", metavar="PATH", help="Where to write.")]
 Cell = Annotated[float | None, Option(metavar="METRES", help="Cell size.  [default: the model's plot size, else 20]")]
 Origin = Annotated[tuple[float, float] | None, Option(metavar="X Y", help="A corner of any cell.  [default: 0 0]")]
@@ -42,6 +44,7 @@ Settings = Annotated[
 Columns = Annotated[
     list[str] | None, Option("--column", metavar="NAME=COLUMN", help="The table's name for a column. Repeatable.")
 ]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where a network runs.")]
 Seed = Annotated[int, Option(metavar="N", help="Seed of the random draws.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: by the job and the machine]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what mapper wrote there before.")]
@@ -54,7 +57,7 @@ def _call(context: typer.Context) -> Any:
     from mapper.cli.display import showing_progress
 
     with showing_progress() as listener:
-        return getattr(mapper, str(context.info_name))(**api_options(context), progress=listener)
+        return getattr(mapper, str(context.info_name).replace("-", "_"))(**api_options(context), progress=listener)
 
 
 def _show_version(wanted: bool) -> None:
@@ -77,6 +80,7 @@ def demo(
     context: typer.Context,
     output: Annotated[str, Argument(metavar="DIR", help="Where to write.")] = "demo",
     model: Kind = "hbm",
+    device: Device = "auto",
     seed: Seed = 0,
     workers: Workers = None,
     config: Config = None,
@@ -133,8 +137,17 @@ def fit(
     cv: Annotated[str, Option(metavar="auto|site|loo|K|none", help="How to cross-validate.")] = "auto",
     columns: Columns = None,
     settings: Settings = None,
+    training: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Change how a network is trained. Repeatable.")
+    ] = None,
+    init: Annotated[str | None, Option(metavar="MODEL", help="A network to fine-tune.")] = None,
+    pretrain: Annotated[
+        list[str] | None,
+        Option(metavar="simulated|none|LIDAR...", help="What a network learns from before the plots."),
+    ] = None,
     source_crs: SourceCrs = None,
     heights: Heights = "raw",
+    device: Device = "auto",
     seed: Seed = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
@@ -154,6 +167,7 @@ def predict(
     columns: Columns = None,
     source_crs: SourceCrs = None,
     heights: Heights = "raw",
+    device: Device = "auto",
     seed: Seed = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
@@ -161,6 +175,48 @@ def predict(
 ) -> None:
     """Predict at plots, into a CSV table."""
     results.show_predictions(_call(context), output)
+
+
+@app.command()
+def validate(
+    context: typer.Context,
+    plots: PlotTable,
+    model: ModelFolder,
+    target: Annotated[
+        list[str] | None, Option(metavar="COLUMN...", help="Each as COLUMN or NAME=COLUMN.  [default: the model's]")
+    ] = None,
+    calibrate: Annotated[bool, Option("--calibrate", help="Save a copy that is calibrated on these plots.")] = False,
+    output: Annotated[str | None, Option("--output", "-o", metavar="MODEL", help="Where to save it.")] = None,
+    lidar: PlotLidar = None,
+    columns: Columns = None,
+    source_crs: SourceCrs = None,
+    heights: Heights = "raw",
+    device: Device = "auto",
+    seed: Seed = 0,
+    workers: Workers = None,
+    overwrite: Overwrite = False,
+    config: Config = None,
+) -> None:
+    """Score a model on independent plots, and calibrate it."""
+    results.show_validation(_call(context))
+
+
+@app.command()
+def import_checkpoint(
+    context: typer.Context,
+    checkpoint: Annotated[str, Argument(metavar="FILE", help="A torch or safetensors file.")],
+    output: Output,
+    target: Annotated[
+        list[str] | None, Option(metavar="NAME...", help="The outputs, in order.  [default: agb_mg_ha volume_m3_ha]")
+    ] = None,
+    entry: Annotated[str | None, Option(metavar="NAME", help="Which of the file's sets of weights to take.")] = None,
+    key_map: Annotated[str | None, Option(metavar="FILE.toml", help="Renames the starts of keys.")] = None,
+    heights: Annotated[str, Option(metavar="raw|normalized", help="What the network was trained on.")] = "raw",
+    overwrite: Overwrite = False,
+    config: Config = None,
+) -> None:
+    """Make a model of network weights that were trained elsewhere."""
+    results.show_import(_call(context))
 
 
 @app.command("map")
@@ -174,8 +230,10 @@ def map_survey(
     bounds: Bounds = None,
     sites: Annotated[str | None, Option(metavar="FILE", help="Polygons with a field `site`.")] = None,
     site: Annotated[str | None, Option(metavar="NAME", help="The model's site that the whole map lies in.")] = None,
+    mask: Annotated[str | None, Option(metavar="FILE", help="Polygons outside which the model is not run.")] = None,
     source_crs: SourceCrs = None,
     heights: Heights = "raw",
+    device: Device = "auto",
     seed: Seed = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,

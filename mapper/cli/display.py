@@ -36,7 +36,8 @@ def describe(event: Progress, elapsed_s: float) -> str:
 
 class _Display(logging.Handler):
     def __init__(self, bar: bars.Progress) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__(logging.INFO)
+        self._said: set[str] = set()
         self._bar = bar
         self._started = self._logged = time.monotonic()
         self._task: bars.TaskID | None = None
@@ -45,7 +46,10 @@ class _Display(logging.Handler):
         self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._print(f"Warning: {record.getMessage()}")
+        text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if text not in self._said:
+            self._said.add(text)
+            self._print(text)
 
     def update(self, event: Progress) -> None:
         now = time.monotonic()
@@ -72,9 +76,11 @@ def showing_progress() -> Iterator[Listener]:
     display, log = _Display(bar), logging.getLogger("mapper")
     log.addHandler(display)
     log.propagate = False
+    log.setLevel(logging.INFO)
     try:
         with bar:
             yield display.update
     finally:
         log.removeHandler(display)
         log.propagate = True
+        log.setLevel(logging.NOTSET)

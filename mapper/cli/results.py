@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sized
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mapper.api.fitting import FitSummary
+    from mapper.api.importing import ImportSummary
+    from mapper.api.predicting import ValidationSummary
     from mapper.api.simulating import DemoSummary, Simulation
     from mapper.engine.summary import RunSummary
 
@@ -37,16 +39,37 @@ def show_fit(summary: FitSummary) -> None:
     if summary.sites == 1:
         print("  The plots are at one site, so the intervals leave out how other sites differ")
     for target, fitted in summary.targets.items():
-        converged = fitted["convergence"]
-        print(
-            f"  {target}: {fitted['plots']} plots, sites: {summary.sites}; R-hat {converged['rhat']:.3f}, "
-            f"effective sample size {converged['ess']:,.0f}, {converged['divergences']} divergences"
-        )
-        if scores := fitted["validation"]:
-            print(
-                f"    {scores['design']}: R² {scores['r2']:.3f}, RMSE {scores['rmse']:,.1f}, "
-                f"bias {scores['bias']:+,.1f}; 90% intervals hold {scores['coverage']:.0%}"
+        if converged := fitted.get("convergence"):
+            detail = (
+                f"R-hat {converged['rhat']:.3f}, effective sample size {converged['ess']:,.0f}, "
+                f"{converged['divergences']} divergences"
             )
+        else:
+            detail = f"best epoch {fitted['epoch']}"
+        print(f"  {target}: {fitted['plots']} plots, sites: {summary.sites}; {detail}")
+        _show_scores(fitted["validation"])
+
+
+def _show_scores(scores: Mapping[str, Any] | None) -> None:
+    if scores:
+        r2 = "" if scores["r2"] is None else f"R² {scores['r2']:.3f}, "
+        intervals = "no intervals" if scores["coverage"] is None else f"90% intervals hold {scores['coverage']:.0%}"
+        print(f"    {scores['design']}: {r2}RMSE {scores['rmse']:,.1f}, bias {scores['bias']:+,.1f}; {intervals}")
+
+
+def show_validation(summary: ValidationSummary) -> None:
+    for target, result in summary.targets.items():
+        print(f"{target}: {result['plots']} plots")
+        _show_scores(result["validation"])
+        _show_scores(result["calibration"])
+    if summary.output:
+        print(f"The calibrated model: {summary.output}")
+
+
+def show_import(summary: ImportSummary) -> None:
+    entry = f" from the entry {summary.entry}" if summary.entry else ""
+    print(f"Imported {summary.kind}{entry}, {summary.parameters:,} parameters: {summary.output}")
+    print(f"  It gives {', '.join(summary.targets)}, with no uncertainty until `mapper validate --calibrate`")
 
 
 def show_predictions(columns: Mapping[str, Sized], output: str) -> None:

@@ -46,7 +46,7 @@ class Workers:
         yield from (future.result() for future in as_completed(running))
 
 
-def worker_count(requested: int | None, points: int, tasks: int) -> int:
+def worker_count(requested: int | None, points: int, tasks: int, worker_bytes: int = WORKER_BYTES) -> int:
     if requested is not None:
         return max(min(requested, tasks), 1)
     if points < START_POINTS or tasks == 1:
@@ -55,7 +55,7 @@ def worker_count(requested: int | None, points: int, tasks: int) -> int:
     from dask.system import CPU_COUNT
     from distributed.system import MEMORY_LIMIT
 
-    count = max(min(CPU_COUNT, MEMORY_LIMIT // WORKER_BYTES - 1, tasks), 1)
+    count = max(min(CPU_COUNT, MEMORY_LIMIT // worker_bytes - 1, tasks), 1)
     return count if points - points / count > START_POINTS else 1
 
 

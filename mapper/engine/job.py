@@ -1,9 +1,13 @@
 """Everything that a task needs besides its own description. Each worker receives it once."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
+from mapper.cells.cutouts import Cutout
 from mapper.cells.footprints import Layout, halo
+from mapper.cells.mask import Mask
+from mapper.cells.measurements import Measurements
 from mapper.grid import Box, CellSet, Grid
 from mapper.lidar.points import Region
 from mapper.models.model import Model
@@ -18,11 +22,18 @@ WORK_FORMAT = 1
 
 @dataclass(frozen=True)
 class Estimator:
-    """A model, and how cells get their site effects."""
+    """A model, where it runs, and how cells get their site effects."""
 
     model: Model
     sites: SiteMap
     seed: int
+    device: str = "cpu"
+    mask: Mask | None = None
+
+    @cached_property
+    def network(self) -> Callable[[Iterable[Cutout]], Measurements]:
+        """Loaded by each worker on first use."""
+        return self.model.network_on(self.device)
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Job:
         return {
             "model": estimator and estimator.model.fingerprint,
             "sites": estimator and estimator.sites.fingerprint,
+            "mask": estimator and estimator.mask and estimator.mask.fingerprint,
             "seed": estimator and estimator.seed,
             "crs": self.crs,
             "grid": asdict(self.grid),
@@ -72,11 +84,11 @@ class Job:
 
     def cells_reached(self, box_mm: Box) -> Box:
         """The cells whose values points inside this box can change."""
-        reach_mm = halo(self.settings, self.heights).widest_mm + self.layout.margin_mm
+        reach_mm = halo(self.settings, self.heights).widest_mm + self.layout.reach_mm
         cells = self.grid.cells_touching(box_mm.pad(reach_mm))
         return cells.clip(self.bounds) if self.bounds else cells
 
     def region(self, cells: CellSet | Box) -> Region:
         """Where the points lie that can change these cells."""
         box, mask = (cells, None) if isinstance(cells, Box) else (cells.box, cells.mask)
-        return Region(self.grid.box_mm(box), halo(self.settings, self.heights).widen(self.layout.margin_mm), mask)
+        return Region(self.grid.box_mm(box), halo(self.settings, self.heights).widen(self.layout.reach_mm), mask)

@@ -63,6 +63,7 @@ def run(
             "totals": asdict(totals),
             "last_run": {
                 "workers": effort.workers,
+                "device": job.estimator.device if job.estimator else "cpu",
                 "tasks": effort.tasks,
                 "points_decoded": effort.points_decoded,
                 "compute_s": round(computed - started, 3),
@@ -123,6 +124,11 @@ def _too_scattered(files: Sequence[LidarFile], raster: Raster) -> InputError:
 
 def _nothing_to_map(job: Job, files: Sequence[LidarFile], totals: Totals) -> InputError:
     names = listing(file.location for file in files)
+    network = job.estimator and job.estimator.model.card.network
+    if network and totals.cells and not totals.flagged_cells["no_ground"]:
+        return InputError(
+            f"No footprint in {names} has the {network.footprint.fewest_points} points that the network needs."
+        )
     if totals.flagged_cells["implausible_height"]:
         return InputError(f"The canopy in {names} is over {TALLEST_CANOPY_M:g} m above the ground. {HEIGHT_ADVICE}")
     if totals.cells:

@@ -11,6 +11,9 @@ from mapper.engine.tasks import Receipt, decode_file, finish_seams
 from mapper.grid import Box
 from mapper.progress import Listener, Stage
 
+# A full-size network makes a point cost some tens of times what decoding does, and a worker hold its weights.
+_NETWORK_COST, _NETWORK_WORKER_BYTES = 20, 2 << 30
+
 
 @dataclass
 class Effort:
@@ -63,7 +66,11 @@ def run_missing(plan: Plan, job: Job, requested_workers: int | None, listener: L
     points = sum(task.file.points for task in queue.files)
     # One file that is held in memory is one long task, whatever small ones follow it.
     parallel = tasks if any(task.claim.spills for task in queue.files) else len(queue.files) or tasks
-    count = worker_count(requested_workers, points, parallel)
+    network = job.estimator and job.estimator.model.card.network
+    if network and network.design.is_full_size:
+        count = worker_count(requested_workers, points * _NETWORK_COST, parallel, _NETWORK_WORKER_BYTES)
+    else:
+        count = worker_count(requested_workers, points, parallel)
     effort.workers = max(effort.workers, count)
     running: dict[Future[Receipt], FileTask | SeamTask] = {}
     files_left = len(queue.files)

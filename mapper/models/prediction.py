@@ -11,7 +11,7 @@ STORED_DRAWS = 100
 
 @dataclass(frozen=True)
 class Prediction:
-    """One row for each cell or plot; NaN where it has no point with a height."""
+    """One row for each cell or plot; NaN where it has no data."""
 
     mean: NDArray[np.float32]
     sd: NDArray[np.float32]
@@ -21,6 +21,11 @@ class Prediction:
     """(n, STORED_DRAWS) draws of the expected value, which average to `mean`."""
     residual_sd: NDArray[np.float32]
     extrapolated: NDArray[np.bool_]
+
+    @classmethod
+    def without_uncertainty(cls, mean: NDArray[np.float32]) -> "Prediction":
+        unknown, draws = np.full_like(mean, np.nan), np.full((len(mean), STORED_DRAWS), np.nan, np.float16)
+        return cls(mean, unknown, unknown, unknown, draws, unknown, np.zeros(len(mean), np.bool_))
 
     def columns(self, target: str) -> dict[str, NDArray[Any]]:
         return {target: self.mean, f"{target}_sd": self.sd, f"{target}_q05": self.q05, f"{target}_q95": self.q95}

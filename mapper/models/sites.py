@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from mapper import crs
+from mapper.cells.mask import inside
 from mapper.errors import InputError, choices
 from mapper.storage import digest
 
@@ -104,18 +105,11 @@ class SiteMap:
             found = [self.near_plots.get((x, y), _block_group(x, y)) for x, y in squares.astype(int).tolist()]
             sites = np.array(found, np.int64)[inverse.ravel()]
         for position, (site, area) in enumerate(self.given, 1):
-            inside = slice(None) if area is None else _inside(area, xy_m)
-            sites[inside], given[inside] = site, position
+            within = slice(None) if area is None else inside(area, xy_m)
+            sites[within], given[within] = site, position
         return sites, given
 
 
 def _block_group(x: int, y: int) -> int:
     """A negative number for the block, one spacing wide, that holds a lattice square."""
     return -1 - (x // _SQUARES % (1 << 31) << 31 | y // _SQUARES % (1 << 31))
-
-
-def _inside(area: shapely.Geometry, xy_m: NDArray[np.float64]) -> NDArray[np.bool_]:
-    import shapely
-
-    shapely.prepare(area)
-    return shapely.intersects_xy(area, xy_m)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from mapper.errors import InputError
 
 MOST_FOLDS = 10
+NETWORK_FOLDS = 4
 # With fewer, a fold would be fitted on one site and could not know that sites differ.
 _FEWEST_SITES_TO_HOLD_OUT = 3
 
@@ -21,12 +22,13 @@ class Folds:
 @dataclass(frozen=True)
 class Scores:
     design: str
-    r2: float
+    r2: float | None
+    """None if the observed values are all equal."""
     rmse: float
     bias: float
     """Mean of predicted minus observed."""
-    coverage: float
-    """Share of the observed values inside their 90% intervals."""
+    coverage: float | None
+    """Share of the observed values inside their 90% intervals; None without intervals."""
 
 
 def make_folds(cv: str | int, sites: NDArray[np.int64], places: NDArray[np.int64], seed: int) -> Folds | None:
@@ -47,6 +49,24 @@ def make_folds(cv: str | int, sites: NDArray[np.int64], places: NDArray[np.int64
     raise InputError(f"--cv must be auto, site, loo, none or a number of folds from 2, not {cv!r}.")
 
 
+def network_folds(
+    cv: str | int, sites: NDArray[np.int64], places: NDArray[np.int64], seed: int
+) -> tuple[Folds | None, NDArray[np.int64]]:
+    """Fewer folds, of whole sites wherever there are enough, and the groups that choosing an epoch keeps whole."""
+    cv, site_count = str(cv).lower(), int(sites.max()) + 1
+    if cv == "auto":
+        cv = str(NETWORK_FOLDS if site_count < _FEWEST_SITES_TO_HOLD_OUT else min(NETWORK_FOLDS, site_count))
+    folds = make_folds(cv, sites, places, seed)
+    if site_count < _FEWEST_SITES_TO_HOLD_OUT:
+        return folds, places
+    if cv == "loo" or (cv.isdecimal() and int(cv) > site_count):
+        raise InputError(
+            f"A network's folds keep sites whole, and these plots have {site_count} sites. "
+            f"Use --cv site, or at most {site_count} folds."
+        )
+    return _deal(sites, int(cv), "whole sites", seed) if cv.isdecimal() else folds, sites
+
+
 def _deal(groups: NDArray[np.int64], most: int, what: str, seed: int) -> Folds:
     """Give the groups, largest first, each to the fold with the fewest plots."""
     sizes = np.bincount(groups)
@@ -59,13 +79,17 @@ def _deal(groups: NDArray[np.int64], most: int, what: str, seed: int) -> Folds:
 
 
 def score(design: str, observed: NDArray[np.float64], held_out: NDArray[np.float64]) -> Scores:
-    """`held_out` holds the predicted mean, q05 and q95 of each plot, (3, n)."""
-    predicted, q05, q95 = held_out
+    """`held_out` holds the predicted mean, q05 and q95 of each plot, (3, n).
+
+    Plots that lack a value or a prediction are left out.
+    """
+    known = ~np.isnan(observed + held_out[0])
+    observed, (predicted, q05, q95) = observed[known], held_out[:, known]
     errors = predicted - observed
     return Scores(
         design,
-        r2=float(1 - np.mean(errors**2) / observed.var()),
+        r2=float(1 - np.mean(errors**2) / observed.var()) if np.ptp(observed) else None,
         rmse=float(np.sqrt(np.mean(errors**2))),
         bias=float(errors.mean()),
-        coverage=float(np.mean((q05 <= observed) & (observed <= q95))),
+        coverage=None if np.isnan(q05).any() else float(np.mean((q05 <= observed) & (observed <= q95))),
     )

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from mapper.errors import ConvergenceError, InputError
+from mapper.models.draws import Draws
 from mapper.models.regression.posterior import Posterior
 from mapper.models.regression.predictors import FAMILY, Scaling, canopy_height_m, raw_predictors
 
@@ -104,7 +105,7 @@ def fit_hbm(
     effects = shrinkage * (means[:, -1:] - means[:, :-1] @ beta)
     effects += site_sd * np.sqrt(1 - shrinkage) * rng.standard_normal(effects.shape)
     arrays = (centre + scale * beta[0], scale * beta[1:], scale * effects, scale * site_sd, scale * sigma)
-    return Posterior(scaling, *(np.ascontiguousarray(array, np.float32) for array in arrays)), convergence
+    return Posterior(scaling, Draws(*(np.ascontiguousarray(array, np.float32) for array in arrays))), convergence
 
 
 def _sample(target: str, data: dict[str, NDArray[np.float64]], seed: int) -> tuple[dict[str, Any], Convergence]:

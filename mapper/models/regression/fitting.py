@@ -90,6 +90,5 @@ def _fit_target(
         # A site with no plot in the fit has its effect drawn from the population.
         prediction = fit(usable & ~test)[0].predict(measured[test], sites[test], (seed,))
         held_out[:, test] = prediction.mean, prediction.q05, prediction.q95
-    known = ~np.isnan(values)
-    scores = score(design, values[known], held_out[:, known]) if tests else None
+    scores = score(design, values, held_out) if tests else None
     return TargetFit(posterior, int(usable.sum()), convergence, scores, held_out)

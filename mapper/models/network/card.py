@@ -1,0 +1,90 @@
+"""What a model records of its network, and how that network's outputs become estimates and flags."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from mapper.cells.cutouts import Cutout
+from mapper.cells.measurements import Measurements
+from mapper.models.network.designs import Design
+from mapper.models.network.samples import Footprint, Sample, take_sample
+from mapper.models.network.voxels import Voxels, voxelise
+from mapper.quality import FULL_COVERAGE, Quality
+
+# A footprint is flagged if it is this much taller than every plot, or has this share of the points of the sparsest.
+_TALLER, _SPARSER = 1.2, 0.5
+# Exactly 0 is kept for bare footprints, which have no uncertainty either.
+LEAST_ESTIMATE = 1e-6
+
+
+class Domain(BaseModel):
+    """The range of a network's plots, with a margin. Footprints outside it are flagged."""
+
+    model_config = ConfigDict(frozen=True)
+
+    tallest_m: float
+    fewest_points: int
+    lowest: tuple[float, ...]
+    highest: tuple[float, ...]
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], values: NDArray[np.float64]) -> "Domain":
+        deviations = np.nanstd(values, axis=0)
+        return cls(
+            tallest_m=round(_TALLER * max(sample.top_m for sample in samples), 1),
+            fewest_points=int(_SPARSER * min(sample.points_if_whole for sample in samples if not sample.is_bare)),
+            lowest=(np.nanmin(values, axis=0) - deviations).tolist(),
+            highest=(np.nanmax(values, axis=0) + deviations).tolist(),
+        )
+
+
+class NetworkCard(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    design: Design
+    footprint: Footprint
+    domain: Domain | None
+    """None for imported weights, whose plots are unknown."""
+    weights_sha256: str = ""
+
+    def estimate(
+        self, cutouts: Iterable[Cutout], run: Callable[[Iterable[Voxels]], NDArray[np.float32]]
+    ) -> Measurements:
+        """Footprints with `estimates` and no variables. Bare and empty ones skip the network."""
+        rows: list[tuple[float, float, int, bool]] = []
+
+        def wooded() -> Iterator[Voxels]:
+            for cutout in cutouts:
+                sample = take_sample(cutout.xyz_mm, cutout.coverage, self.footprint)
+                voxels = None
+                if sample and not sample.is_bare:
+                    voxels = voxelise(sample.points, sample.coverage, self.footprint, self.design)
+                    yield from filter(None, [voxels])
+                density = len(cutout.xyz_mm) / (math.pi * self.footprint.radius_m**2 * (cutout.coverage or 1))
+                rows.append((cutout.coverage, density, self._flags(cutout, sample, voxels), voxels is not None))
+
+        outputs = run(wooded())
+        coverage, density, quality, ran = np.array(rows).reshape(-1, 4).T
+        quality, ran = quality.astype(np.uint16), ran.astype(np.bool_)
+        estimates = np.zeros((len(rows), outputs.shape[1]), np.float32)
+        estimates[quality & Quality.NO_DATA.value > 0] = np.nan
+        estimates[ran] = np.maximum(outputs, LEAST_ESTIMATE)
+        if self.domain:
+            beyond = ((estimates < self.domain.lowest) | (estimates > self.domain.highest)).any(axis=1)
+            quality[ran & beyond] |= Quality.EXTRAPOLATED.value
+        variables = np.empty((len(rows), 0), np.float32)
+        return Measurements(variables, coverage.astype(np.float32), density.astype(np.float32), quality, estimates)
+
+    def _flags(self, cutout: Cutout, sample: Sample | None, voxels: Voxels | None) -> int:
+        flags = cutout.lacks_heights * Quality.NO_GROUND
+        if sample is None or not (sample.is_bare or voxels):
+            return flags | Quality.NO_DATA
+        unlike = sample.is_cut or bool(
+            self.domain
+            and voxels
+            and (sample.top_m > self.domain.tallest_m or sample.points_if_whole < self.domain.fewest_points)
+        )
+        return flags | (cutout.coverage < FULL_COVERAGE) * Quality.PARTIAL_COVERAGE | unlike * Quality.EXTRAPOLATED
