@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-networks gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/mapper demo demo
@@ -18,6 +18,16 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py build/bench $(BENCH_OPTIONS)
 	$(BIN)/python benchmarks/accuracy.py build/accuracy
+
+bench-networks: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python benchmarks/network_speed.py build/networks $(BENCH_OPTIONS)
+	$(BIN)/python benchmarks/network_accuracy.py build/network-accuracy
+
+# Installs nothing. $(PYTHON) needs only torch, Triton, NumPy, numba, safetensors and pytest.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
+	$(PYTHON) -m pytest tests/gpu tests/test_network_parity.py
+	PYTHONPATH=.:tests $(PYTHON) benchmarks/gpu_speed.py $(BENCH_OPTIONS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

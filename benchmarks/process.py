@@ -5,6 +5,7 @@ import os
 import resource
 import select
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+MAPPER = str(Path(sys.executable).with_name("mapper"))
 _POLL_S = 0.25
 
 

@@ -14,12 +14,11 @@ from pathlib import Path
 
 import laspy
 import tiles
-from process import Cost, measure
+from process import MAPPER, Cost, measure
 
 import mapper
 
 PEERS = Path(__file__).parent / "peers"
-MAPPER = str(Path(sys.executable).with_name("mapper"))
 SIDE = 4
 LARGE_REPEATS = 10
 
@@ -39,14 +38,8 @@ def parse_options() -> argparse.Namespace:
 
 def prepare(work: Path, data: Path | None) -> tuple[list[Path], Path]:
     """The tiles and a model."""
-    if data:
-        sources, corner_m = [data / f"tiles/bc_strip/bcts_{n}.laz" for n in (2, 3)], tiles.PATCH_CORNER_M
-        plots, lidar = data / "plots/vercors/plots.csv", None
-    else:
-        print("No real data was given: the tiles and plots are simulated.")
-        mapper.simulate(work / "forest", size=(250, 500), density=11, overwrite=True)
-        sources, corner_m = sorted((work / "forest/tiles").iterdir()), (600_000, 5_400_000)
-        plots, lidar = work / "forest/plots.csv", sources
+    sources, corner_m = tiles.patch_sources(work, data)
+    plots, lidar = (data / "plots/vercors/plots.csv", None) if data else (work / "forest/plots.csv", sources)
     mapper.fit(plots, target="agb_mg_ha", lidar=lidar, cv="none", output=work / "model", overwrite=True)
     return tiles.write_mosaic(work / "tiles", tiles.load_patch(sources, corner_m), SIDE), work / "model"
 

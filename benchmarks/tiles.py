@@ -11,6 +11,8 @@ import laspy
 import numpy as np
 import pyproj
 
+import mapper
+
 TILE_M = 500
 ORIGIN_M = (500_000, 5_400_000)
 EPSG = 32610
@@ -18,6 +20,15 @@ EPSG = 32610
 PATCH_CORNER_M, PATCH_WIDTH_M = (885_038, 629_450), 170
 # Where a LAS header keeps its x offset and its largest and smallest x.
 _X_FIELDS = (155, 179, 187)
+
+
+def patch_sources(work: Path, data: Path | None) -> tuple[list[Path], tuple[float, float]]:
+    """The files that hold the patch, and its corner."""
+    if data:
+        return [data / f"tiles/bc_strip/bcts_{n}.laz" for n in (2, 3)], PATCH_CORNER_M
+    print("No real data was given: the tiles and plots are simulated.")
+    mapper.simulate(work / "forest", size=(250, 500), density=11, overwrite=True)
+    return sorted((work / "forest/tiles").iterdir()), (600_000, 5_400_000)
 
 
 def load_patch(sources: list[Path], corner_m: tuple[float, float]) -> laspy.LasData:

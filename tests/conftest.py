@@ -35,3 +35,12 @@ def product(survey, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("product")
     mapper.map(survey / "tiles", model=model, output=folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def network(survey, tmp_path_factory):
+    """mamba-small, on a fraction of its usual schedule."""
+    folder, training = tmp_path_factory.mktemp("network"), {"pretrain_samples": 3000, "epochs": 2}
+    targets, lidar = ["agb_mg_ha", "volume_m3_ha"], survey / "tiles"
+    mapper.fit(survey / "plots.csv", target=targets, lidar=lidar, model="mamba-small", training=training, output=folder)
+    return folder

@@ -92,9 +92,10 @@ def _estimate(
     if estimator.sites.given_names:
         values["site"] = given
     sites, given = sites[wanted], given[wanted]
+    own = (given == 0) & (sites >= 0) & estimator.model.has_site_effects
     counts["site:given"] += int(np.count_nonzero(given))
-    counts["site:near_plots"] += int(np.count_nonzero((given == 0) & (sites >= 0)))
-    counts["site:population"] += int(np.count_nonzero(sites < 0))
+    counts["site:near_plots"] += int(np.count_nonzero(own))
+    counts["site:population"] += int(np.count_nonzero((given == 0) & ~own))
     values["quality"][~wanted] |= Quality.MASKED.value
     for target, prediction in estimator.model.predict(footprints, sites, estimator.seed).items():
         for name, layer in prediction.layers(target).items():

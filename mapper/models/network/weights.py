@@ -1,7 +1,10 @@
 """A network's weights as safetensors."""
 
+from typing import Any
+
 import safetensors.torch
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mapper.models.network.architecture import Network, build
 from mapper.models.network.designs import Design
@@ -9,9 +12,18 @@ from mapper.models.network.designs import Design
 State = dict[str, torch.Tensor]
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Leaves out the drawing of weights. torch's meta device does too, but takes over a second to load."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
 def empty_network(design: Design, targets: int) -> Network:
-    """With shapes and no values, which saves drawing millions of random numbers."""
-    with torch.device("meta"):
+    """With shapes and no values. Its memory is never touched, so it costs none."""
+    with torch.random.fork_rng(devices=[]), _Uninitialised():
         return build(design, targets)
 
 

@@ -35,7 +35,8 @@ class CpuKernels:
         if window is None:
             cpu_convolution.multiply(*arrays, ending, y.numpy())
         elif x.shape[1] <= MOST_STEM_INPUTS:
-            cpu_convolution.convolve_stem(*arrays, _window(window), ending, y.numpy())
+            occupied = np.packbits(window.index.numpy() >= 0, bitorder="little")
+            cpu_convolution.convolve_stem(*arrays, _window(window), occupied, ending, y.numpy())
         else:
             cpu_convolution.convolve(*arrays, _window(window), ending, y.numpy())
         return y[:, : filter.outputs]

@@ -4,10 +4,11 @@ Each output is summed in a fixed order, so it does not depend on the other rows 
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from mapper.kernel import inlined, kernel
-from mapper.models.network.kernels.lanes import LANES, Lanes, gelu, load, load_one, store
+from mapper.kernel import inlined, kernel, widen
+from mapper.models.network.kernels.lanes import LANES, gelu, load, load_one, store
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int32]
@@ -20,6 +21,7 @@ _GROUP = 6
 # The inputs and outputs of a tile of rows stay in the second-level cache.
 _TILE_VALUES = 1 << 17
 _LEAST_TILE_ROWS = 384
+_DENSE_TILE_ROWS = 96
 
 
 @kernel
@@ -45,16 +47,15 @@ def convolve(x: Floats, weight: Floats, bias: Floats, window: Window, ending: En
             sources[pairs : pairs + _GROUP], targets[pairs : pairs + _GROUP] = 0, tile * LANES
             for panel in range(panels):
                 _add_products(x, sources, weight[k, panel], sums[panel], targets, pairs)
-        for row in range(rows):
-            for panel in range(panels):
-                _finish(load(sums, panel * sums.shape[1] + row * LANES), ending, y, first + row, panel * LANES)
+        for panel in range(panels):
+            _finish(sums[panel], ending, y, first, rows, panel * LANES)
 
 
 @kernel
 def multiply(x: Floats, weight: Floats, bias: Floats, ending: Ending, y: Floats) -> None:
     """The convolution of each row with itself alone."""
-    _, panels, inputs, _ = weight.shape
-    tile = _tile_rows(len(y), _TILE_VALUES // 2 // inputs + _GROUP)
+    panels = weight.shape[1]
+    tile = _tile_rows(len(y), _DENSE_TILE_ROWS)
     sources = np.minimum(np.arange(len(y) + _GROUP), len(y) - 1) * x.shape[1]
     targets = np.arange(tile + _GROUP) * LANES
     sums = _aligned((tile + _GROUP) * LANES)
@@ -64,29 +65,48 @@ def multiply(x: Floats, weight: Floats, bias: Floats, ending: Ending, y: Floats)
             for row in range(rows):
                 store(sums, row * LANES, load(bias, panel * LANES))
             _add_products(x, sources[first:], weight[0, panel], sums, targets, rows)
-            for row in range(rows):
-                _finish(load(sums, row * LANES), ending, y, first + row, panel * LANES)
+            _finish(sums, ending, y, first, rows, panel * LANES)
 
 
 @kernel
-def convolve_stem(x: Floats, weight: Floats, bias: Floats, window: Window, ending: Ending, y: Floats) -> None:
-    """For few inputs and a wide, mostly empty window: one output row at a time, summed in registers."""
+def convolve_stem(
+    x: Floats, weight: Floats, bias: Floats, window: Window, occupied: NDArray[np.uint8], ending: Ending, y: Floats
+) -> None:
+    """For few inputs and a mostly empty window, up to 7 wide: one output row at a time, summed in registers.
+
+    `occupied` has a bit for each entry of the index, so that a line of the window is searched at once.
+    """
     index, centres, offsets = window
     _, panels, inputs, _ = weight.shape
-    sources, found = np.empty(len(offsets) + 1, np.int32), np.empty(len(offsets) + 1, np.int32)
-    for row in range(len(y)):
-        count = 0
-        for k in range(len(offsets)):
-            source = index[np.uint32(centres[row] + offsets[k])]
-            sources[np.uint32(count)], found[np.uint32(count)] = source, k
-            count += source >= 0
+    side = round(len(offsets) ** (1 / 3))
+    sources, found = np.empty(len(offsets), np.int64), np.empty(len(offsets), np.int64)
+    sums = _aligned(panels * _DENSE_TILE_ROWS * LANES).reshape(panels, -1)
+    for first in range(0, len(y), _DENSE_TILE_ROWS):
+        rows = min(_DENSE_TILE_ROWS, len(y) - first)
+        for row in range(rows):
+            centre, count = centres[np.uint32(first + row)], 0
+            for plane in range(0, len(offsets), side * side):
+                bits = 0
+                for line in range(0, side * side, side):
+                    at = centre + offsets[np.uint32(plane + line)]
+                    pair = widen(occupied[np.uint32(at >> 3)]) | widen(occupied[np.uint32((at >> 3) + 1)]) << 8
+                    bits |= (pair >> (at & 7) & (1 << side) - 1) << line
+                while bits:
+                    k = np.uint32(plane + trailing_zeros(bits))
+                    sources[np.uint32(count)], found[np.uint32(count)] = index[np.uint32(centre + offsets[k])], k
+                    count, bits = count + 1, bits & bits - 1
+            for panel in range(panels):
+                total = load(bias, panel * LANES)
+                for n in range(count):
+                    source, at = sources[n] * inputs, (found[n] * panels + panel) * inputs * LANES
+                    # Summed apart, so that one neighbour does not wait for the last.
+                    part = load_one(x, source) * load(weight, at)
+                    for channel in range(1, inputs):
+                        part += load_one(x, source + channel) * load(weight, at + channel * LANES)
+                    total += part
+                store(sums, panel * sums.shape[1] + row * LANES, total)
         for panel in range(panels):
-            total = load(bias, panel * LANES)
-            for n in range(count):
-                at = (found[n] * panels + panel) * inputs * LANES
-                for channel in range(inputs):
-                    total += load_one(x, sources[n] * inputs + channel) * load(weight, at + channel * LANES)
-            _finish(total, ending, y, row, panel * LANES)
+            _finish(sums[panel], ending, y, first, rows, panel * LANES)
 
 
 @kernel
@@ -120,13 +140,15 @@ def _six(values: NDArray[np.int64], i: int) -> tuple[int, ...]:
     return values[i], values[i + 1], values[i + 2], values[i + 3], values[i + 4], values[i + 5]
 
 
-@inlined
-def _finish(total: Lanes, ending: Ending, y: Floats, row: int, channel: int) -> None:
+@kernel
+def _finish(sums: Floats, ending: Ending, y: Floats, first: int, rows: int, channel: int) -> None:
+    """For a tile's rows at once, since numba counts references to the arrays at every call."""
     gate, owners, shortcut, activate = ending
-    at = row * y.shape[1] + channel
-    if len(owners):
-        total = total * load(gate, owners[row] * y.shape[1] + channel) + load(shortcut, at)
-    store(y, at, gelu(total) if activate else total)
+    for row in range(rows):
+        total, at = load(sums, row * LANES), (first + row) * y.shape[1] + channel
+        if len(owners):
+            total = total * load(gate, owners[np.uint32(first + row)] * y.shape[1] + channel) + load(shortcut, at)
+        store(y, at, gelu(total) if activate else total)
 
 
 @inlined
