@@ -89,11 +89,11 @@ def test_forest_taller_than_the_plots_is_kept_whole_and_flagged(network, tmp_pat
 def test_masked_cells_skip_the_network_and_the_rest_are_unchanged(network, tmp_path, monkeypatch):
     lidar, counts, run = write_las(tmp_path / "one.laz", stand(20)), [], Runner.run
     whole = mapped(lidar, network, tmp_path / "whole")
-    area = json.loads(shapely.to_geojson(shapely.box(X0 + 15, Y0 + 15, X0 + 70, Y0 + 90)))
+    area = json.loads(shapely.to_geojson(shapely.box(X0 + 15, Y0 + 15, X0 + 65, Y0 + 85)))
     (tmp_path / "mask.geojson").write_text(json.dumps(area | {"crs": {"type": "name", "properties": {"name": CRS}}}))
     monkeypatch.setattr(Runner, "run", lambda self, voxels: (counts.append(len(v := [*voxels])), run(self, v))[1])
     masked = mapped(lidar, network, tmp_path / "masked", mask=tmp_path / "mask.geojson")
-    inside = ((abs(whole.y - Y0 - 52.5) < 37.5) & (abs(whole.x - X0 - 42.5) < 27.5)).to_numpy()
+    inside = ((abs(whole.y - Y0 - 50) < 35) & (abs(whole.x - X0 - 40) < 25)).to_numpy()
     assert 0 < sum(counts) == inside.sum()
     assert np.array_equal(flagged(masked, Quality.MASKED), ~inside)
     np.testing.assert_allclose(masked.agb_mg_ha, whole.agb_mg_ha.where(inside), rtol=1e-4)

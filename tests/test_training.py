@@ -117,14 +117,14 @@ def test_the_optimiser_follows_the_formulas_of_its_papers():
     np.testing.assert_allclose(parameter.detach(), theta, rtol=1e-9)
 
 
-@pytest.mark.parametrize(("stage", "done"), [("Pre-training", 2), ("Training fold 2", 1), ("Training", 4)])
+@pytest.mark.parametrize(("stage", "done"), [("Pre-training", 2), ("Training fold 2", 1), ("Training", 3)])
 def test_interrupted_training_resumes_to_the_same_model(fit, stage, done, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "SAVE_EVERY_S", 0)
     monkeypatch.setattr(trainer, "_SAVING_SHARE", np.inf)
     options, events = {"pretrain": "simulated", "cv": 2}, []
     fit("whole", **options)
     with pytest.raises(KeyboardInterrupt):
-        fit(progress=stop_at(stage, done), **options)
+        fit(progress=stop_at(stage, done + 1), **options)
     with pytest.raises(InputError, match="unfinished"):
         mapper.predict(tmp_path / "plots.csv", model=tmp_path / "model")
     fit(progress=events.append, **options)
@@ -146,12 +146,12 @@ def test_a_damaged_checkpoint_is_done_again(fit, tmp_path, caplog):
 
 def test_a_loss_that_turns_nan_stops_and_keeps_the_last_good_checkpoint(fit, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        fit(progress=stop_at("Training", 1))
+        fit(progress=stop_at("Training", 2))
     with pytest.raises(ConvergenceError, match=r"no longer finite.*lower --training learning_rate"):
         fit(training={"learning_rate": 1e30})
     (file,) = (tmp_path / "model").rglob("*.safetensors")
     state = Checkpoint(Location.of(file)).load()
-    assert state["step"] >= 1
+    assert state["step"] == 1
     assert all(tensor.isfinite().all() for tensor in state.values())
     assert fit().targets["agb_mg_ha"]["plots"] == 40
 

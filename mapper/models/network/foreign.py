@@ -66,6 +66,10 @@ def read_state(data: bytes, where: str, entry: str | None) -> tuple[State, str |
 
 def _read_torch(data: bytes) -> Any:
     """With torch's restricted reader. Settings and statistics beside the weights often hold other objects."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        # torch does not check its own checksums, and can be told to leave them 0.
+        if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
     stand_ins: list[Any] = [(_plain_dict if name == "collections.defaultdict" else _Inert, name) for name in names]
     with torch.serialization.safe_globals(stand_ins):

@@ -88,17 +88,21 @@ def train(
             rng = np.random.default_rng([*schedule.seed, 1, step])
             torch.manual_seed(rng.integers(2**62))
             network.train()
+            is_due = step > first_step and time.monotonic() >= save_at
+            # The batch moves the norms' statistics, and a resumed run will see it again.
+            statistics = {name: buffer.clone() for name, buffer in network.named_buffers()} if is_due else {}
             loss = _batch_loss(network, examples, np.array_split(order, per_epoch)[number], rng)
             _require_finite([loss], checkpoint, step)
+            if is_due:  # only weights that have given a finite loss are worth going back to
+                started = time.monotonic()
+                parts = prefixed("network", network.state_dict() | statistics) | prefixed("optimiser", optimiser.state)
+                _require_finite([*parts.values()], checkpoint, step)
+                progress = {"step": torch.tensor(step), "rate": torch.tensor(schedule.rate, dtype=torch.float64)}
+                checkpoint.save(progress | parts | prefixed("best", best.state))
+                save_at = started + max(SAVE_EVERY_S, (time.monotonic() - started) / _SAVING_SHARE)
             optimiser.step(loss, schedule.rate * cosine_share(step, schedule.first_period))
             if number == per_epoch - 1:
                 best.consider(epoch + 1)
-            if (started := time.monotonic()) >= save_at:
-                _require_finite([*network.state_dict().values()], checkpoint, step)
-                progress = {"step": torch.tensor(step + 1), "rate": torch.tensor(schedule.rate, dtype=torch.float64)}
-                parts = prefixed("network", network.state_dict()) | prefixed("optimiser", optimiser.state)
-                checkpoint.save(progress | parts | prefixed("best", best.state))
-                save_at = started + max(SAVE_EVERY_S, (time.monotonic() - started) / _SAVING_SHARE)
             stage.advance()
     _require_finite([*network.state_dict().values()], checkpoint, schedule.steps)
     if not best.state:
@@ -165,8 +169,8 @@ def _require_finite(tensors: list[Tensor], checkpoint: Checkpoint, step: int) ->
     if not all(tensor.isfinite().all() for tensor in tensors):
         option = "pretrain_rate" if checkpoint.file.name.startswith("pretraining") else "learning_rate"
         raise ConvergenceError(
-            f"The loss is no longer finite at step {step + 1}. The last good checkpoint stays in "
-            f"{checkpoint.file.parent}. Run the same command with a lower --training {option} to go on from it."
+            f"The loss is no longer finite at step {step + 1}. Run the same command with a lower --training {option}. "
+            f"It goes on from the last good checkpoint in {checkpoint.file.parent}, if it got as far as one."
         )
 
 
