@@ -138,6 +138,15 @@ def test_the_fitted_activations_are_as_exact_as_float32():
     np.testing.assert_allclose(found, exact, rtol=1e-6, atol=1e-6)
 
 
+def test_threads_give_the_values_of_one_core_in_order():
+    voxels, kernels = footprints(ODD, range(100, 700, 30)), CpuKernels()
+    kernels.batch_voxels = 700
+    runner, threads = Runner(seeded_network(ODD), CPU, kernels), torch.get_num_threads()
+    assert np.array_equal(runner.run_on_cores(iter(voxels), 3), runner.run(voxels))
+    assert runner.run_on_cores([], 3).shape == (0, 2)
+    assert torch.get_num_threads() == threads
+
+
 def test_running_out_of_memory_halves_the_batch():
     class Cramped(PlainKernels):
         most = 2

@@ -29,6 +29,17 @@ def test_vercors_beats_the_log_linear_baseline_and_maps_two_forests(data, tmp_pa
         assert ((product.agb_mg_ha >= 0) == (product.coverage > 0)).all()
 
 
+def test_a_network_on_vercors_beats_the_random_forest_and_maps(data, tmp_path):
+    table, model = data / "plots/vercors/plots.csv", tmp_path / "model"
+    scores = mapper.fit(table, target="agb_mg_ha", model="mamba-small", output=model).targets["agb_mg_ha"]["validation"]
+    assert scores["design"] == "4 folds of whole sites"
+    assert scores["r2"] > 0.757
+    assert 0.85 <= scores["coverage"] <= 0.97
+    assert (
+        50 < mapper.map(data / "tiles/chablais", model=model, output=tmp_path / "map").totals.means["agb_mg_ha"] < 400
+    )
+
+
 def test_amazon_plots_in_four_crss_agree_with_the_published_table_and_fit(data, tmp_path):
     table = data / "plots/amazon/plots.csv"
     plots, _ = read_plots(Location.of(table), {}, {})

@@ -2,6 +2,7 @@ import csv
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,6 +171,17 @@ def test_fine_tuning_starts_from_the_model_and_does_not_score_what_that_had_seen
         )
         scores[name] = fitted.targets["agb_mg_ha"]["validation"]["rmse"]
     assert scores["tuned"] < 0.7 * scores["fresh"]
+
+
+def test_the_papers_schedule_is_a_configuration_that_fits(fit, survey, tmp_path):
+    config = Path(__file__).parents[1] / "configs/paper-schedule.toml"
+    arguments = [tmp_path / "plots.csv", "--lidar", survey / "tiles", "--config", config, "-o", tmp_path / "model"]
+    quick = ["--model", "mamba-small", "--training", "epochs=1"]
+    done = subprocess.run([sys.executable, "-m", "mapper", "fit", *arguments, *quick], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    card = json.loads((tmp_path / "model/model.json").read_text())
+    assert (card["targets"], card["network"]["footprint"]["hexagon"]) == (["agb_mg_ha", "volume_m3_ha"], True)
+    assert "not calibrated" in done.stderr
 
 
 def test_pretraining_on_unlabelled_tiles_helps(fit, survey):

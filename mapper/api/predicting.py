@@ -12,6 +12,7 @@ from mapper.api.networks import check_datum, warn_of_uncalibrated
 from mapper.api.options import Sources, as_list, check_run
 from mapper.api.plot_tables import HELD_OUT, FieldData, target_columns
 from mapper.cells.measurements import Measurements
+from mapper.engine.cluster import core_count
 from mapper.engine.placing import place_plots
 from mapper.engine.plots import check_plots, cut_plots, measure_plots
 from mapper.errors import InputError, choices, listing
@@ -140,7 +141,8 @@ def _measure(
     check_datum(model, data.files, heights)
     as_heights = network.footprint.reads_heights
     cutouts = cut_plots(data.placed, settings, heights, as_heights=as_heights, workers=workers, listener=listener)
-    measured = model.network_on(device)(Stage(listener, "Predicting", len(cutouts), "plots").counting(cutouts))
+    estimate = model.network_on(device, core_count(workers))
+    measured = estimate(Stage(listener, "Predicting", len(cutouts), "plots").counting(cutouts))
     check_plots(data.plots, measured, settings)
     return measured
 

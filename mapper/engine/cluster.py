@@ -46,16 +46,23 @@ class Workers:
         yield from (future.result() for future in as_completed(running))
 
 
+def core_count(requested_workers: int | None) -> int:
+    """The cores that a command may use."""
+    if requested_workers is not None:
+        return requested_workers
+    from dask.system import CPU_COUNT  # respects the limits of a container or a batch system
+
+    return CPU_COUNT
+
+
 def worker_count(requested: int | None, points: int, tasks: int, worker_bytes: int = WORKER_BYTES) -> int:
     if requested is not None:
         return max(min(requested, tasks), 1)
     if points < START_POINTS or tasks == 1:
         return 1
-    # Both respect the limits of a container or a batch system.
-    from dask.system import CPU_COUNT
-    from distributed.system import MEMORY_LIMIT
+    from distributed.system import MEMORY_LIMIT  # respects the limits of a container or a batch system
 
-    count = max(min(CPU_COUNT, MEMORY_LIMIT // worker_bytes - 1, tasks), 1)
+    count = max(min(core_count(None), MEMORY_LIMIT // worker_bytes - 1, tasks), 1)
     return count if points - points / count > START_POINTS else 1
 
 

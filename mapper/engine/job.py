@@ -29,11 +29,13 @@ class Estimator:
     seed: int
     device: str = "cpu"
     mask: Mask | None = None
+    cores: int = 1
+    """That each worker's network may use."""
 
     @cached_property
     def network(self) -> Callable[[Iterable[Cutout]], Measurements]:
         """Loaded by each worker on first use."""
-        return self.model.network_on(self.device)
+        return self.model.network_on(self.device, self.cores)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from mapper.engine.cluster import start_workers, worker_count
+from mapper.engine.cluster import core_count, start_workers, worker_count
 from mapper.engine.job import Job
 from mapper.engine.plan import FileTask, Plan, SeamTask
 from mapper.engine.tasks import Receipt, decode_file, finish_seams
@@ -66,9 +66,10 @@ def run_missing(plan: Plan, job: Job, requested_workers: int | None, listener: L
     points = sum(task.file.points for task in queue.files)
     # One file that is held in memory is one long task, whatever small ones follow it.
     parallel = tasks if any(task.claim.spills for task in queue.files) else len(queue.files) or tasks
-    network = job.estimator and job.estimator.model.card.network
-    if network and network.design.is_full_size:
+    if job.estimator and (network := job.estimator.model.card.network) and network.design.is_full_size:
         count = worker_count(requested_workers, points * _NETWORK_COST, parallel, _NETWORK_WORKER_BYTES)
+        # With fewer files than cores, the network takes those that are left over.
+        job = replace(job, estimator=replace(job.estimator, cores=max(core_count(requested_workers) // count, 1)))
     else:
         count = worker_count(requested_workers, points, parallel)
     effort.workers = max(effort.workers, count)

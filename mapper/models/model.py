@@ -139,12 +139,13 @@ class Model:
         except RuntimeError as error:
             raise _damaged(self.folder) from error
 
-    def network_on(self, device: str) -> Callable[[Iterable[Cutout]], Measurements]:
+    def network_on(self, device: str, cores: int) -> Callable[[Iterable[Cutout]], Measurements]:
         """Load the network, as a function from cutouts to footprints that hold its estimates."""
         from mapper.models.network.runner import Runner, process_device
 
         assert self.card.network
-        return partial(self.card.network.estimate, run=Runner(self.load_network(), process_device(device)).run)
+        runner = Runner(self.load_network(), process_device(device))
+        return partial(self.card.network.estimate, run=partial(runner.run_on_cores, cores=cores))
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         parts = {t: p.arrays() for t, p in self.posteriors.items()}

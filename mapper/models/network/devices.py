@@ -11,7 +11,9 @@ _log = logging.getLogger(__name__)
 
 def require_torch() -> None:
     if not (find_spec("torch") and find_spec("safetensors")):
-        raise InputError("Networks need torch and safetensors. In mapper's source folder, run: pip install '.[network]'")
+        raise InputError(
+            "Networks need torch and safetensors. In mapper's source folder, run: pip install '.[network]'"
+        )
 
 
 def choose_device(wanted: str, *, for_network: bool) -> str:

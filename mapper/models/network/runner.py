@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,7 +46,7 @@ def fastest_kernels(device: torch.device) -> Kernels:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Workers are processes, one for each core. torch's own threads would only spin between the kernels."""
+    """Cores share the work by whole batches. torch's own threads would only spin between the kernels."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -92,6 +93,19 @@ class Runner:
         if not standard.isfinite().all():
             raise IncompleteError("The network gave a value that is not finite. On a GPU, try --device cpu.")
         return (standard * self._scale + self._centre).numpy()
+
+    @_one_thread()
+    def run_on_cores(self, footprints: Iterable[Voxels], cores: int) -> NDArray[np.float32]:
+        """`run`, with a batch in each of several threads. The CPU's kernels release the GIL."""
+        if cores == 1 or self._device.type != "cpu":
+            return self.run(footprints)
+        with ThreadPoolExecutor(cores) as pool:
+            batches: list[Future[NDArray[np.float32]]] = [pool.submit(self.run, [])]
+            for group in grouped(footprints, self._batch_voxels):
+                batches.append(pool.submit(self.run, group))
+                if len(batches) > 2 * cores:  # bounds the voxels that wait
+                    batches[-2 * cores].result()
+            return np.concatenate([batch.result() for batch in batches])
 
     def _launch(self, group: list[Voxels], in_flight: deque[tuple[Batch, Any]]) -> Tensor:
         """The outputs on the host, which are there only once the device has caught up."""
