@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -84,6 +85,20 @@ def test_forest_taller_than_the_plots_is_kept_whole_and_flagged(network, tmp_pat
     whole = (low.coverage > 0.9).to_numpy()
     assert not flagged(low, Quality.EXTRAPOLATED)[whole].any()
     assert flagged(high, Quality.EXTRAPOLATED)[whole].all()
+
+
+def test_plots_of_old_forest_alone_leave_young_stands_low_and_flagged(network, survey, tmp_path):
+    """The value is mostly a constant, so that nothing in the plots leads to 0."""
+    with (survey / "plots.csv").open(encoding="utf-8-sig") as file:
+        old = [row for row in csv.DictReader(file) if float(row["agb_mg_ha"]) > 120]
+    rows = [f"{r['plot_id']},{r['x']},{r['y']},{r['radius_m']},{200 + float(r['agb_mg_ha']) / 5}" for r in old]
+    (tmp_path / "old.csv").write_text("\n".join(["plot_id,x,y,radius_m,agb_mg_ha", *rows]))
+    options = {"model": "mamba-small", "init": network, "cv": "none", "training": {"epochs": 1}}
+    mapper.fit(tmp_path / "old.csv", target="agb_mg_ha", lidar=survey / "tiles", output=tmp_path / "model", **options)
+    young = mapped(write_las(tmp_path / "young.laz", stand(3, 0.3)), tmp_path / "model", tmp_path / "map")
+    whole = (young.coverage > 0.9).to_numpy()
+    assert 0 < young.agb_mg_ha.to_numpy()[whole].mean() < 80
+    assert flagged(young, Quality.EXTRAPOLATED)[whole].all()
 
 
 def test_masked_cells_skip_the_network_and_the_rest_are_unchanged(network, tmp_path, monkeypatch):

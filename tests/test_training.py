@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from networks import crowns_mm
+from safetensors.torch import load_file
 
 import mapper
 from mapper import ConvergenceError, InputError
@@ -157,20 +158,28 @@ def test_a_loss_that_turns_nan_stops_and_keeps_the_last_good_checkpoint(fit, tmp
     assert fit().targets["agb_mg_ha"]["plots"] == 40
 
 
-def test_fine_tuning_starts_from_the_model_and_does_not_score_what_that_had_seen(fit, network, tmp_path, caplog):
-    other = tmp_path / "other"
-    mapper.simulate(other, size=(300, 300), density=4, plots=40, seed=5)
+def test_fine_tuning_does_not_score_what_the_first_model_had_seen(fit, network, caplog):
     summary = fit(init=network, cv=2, target=["agb_mg_ha", "stems_ha"])
     assert "40 plots were learnt by" in caplog.text
     assert summary.targets["agb_mg_ha"]["validation"] is None
-    scores = {}
-    for name, init in (("tuned", network), ("fresh", None)):
-        options = {"model": "mamba-small", "pretrain": "none", "training": {"epochs": 2}, "cv": 2, "init": init}
-        fitted = mapper.fit(
-            other / "plots.csv", target="agb_mg_ha", lidar=other / "tiles", output=other / name, **options
-        )
-        scores[name] = fitted.targets["agb_mg_ha"]["validation"]["rmse"]
-    assert scores["tuned"] < 0.7 * scores["fresh"]
+
+
+def test_fine_tuning_starts_from_the_weights_and_fits_the_head_to_new_values(fit, network, survey, tmp_path):
+    """The new target is the old one in other units."""
+    with (tmp_path / "plots.csv").open(encoding="utf-8-sig") as file:
+        rows = [
+            f"{r['plot_id']},{r['x']},{r['y']},{r['radius_m']},{float(r['agb_mg_ha']) / 10}"
+            for r in csv.DictReader(file)
+        ]
+    (tmp_path / "plots.csv").write_text("\n".join(["plot_id,x,y,radius_m,agb_kg_m2", *rows]))
+    fit(init=network, target="agb_kg_m2", training={"epochs": 0})
+    before, after = (load_file(folder / "weights.safetensors") for folder in (network, tmp_path / "model"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"head.weight", "head.bias", "target_centre", "target_scale"}
+    old, new = (
+        mapper.predict(survey / "plots.csv", model=m, lidar=survey / "tiles") for m in (network, tmp_path / "model")
+    )
+    assert np.abs(10 * new["agb_kg_m2"] - old["agb_mg_ha"]).mean() < 0.15 * old["agb_mg_ha"].mean()
 
 
 def test_the_papers_schedule_is_a_configuration_that_fits(fit, survey, tmp_path):

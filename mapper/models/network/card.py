@@ -14,8 +14,8 @@ from mapper.models.network.samples import Footprint, Sample, take_sample
 from mapper.models.network.voxels import Voxels, voxelise
 from mapper.quality import FULL_COVERAGE, Quality
 
-# A footprint is flagged if it is this much taller than every plot, or has this share of the points of the sparsest.
-_TALLER, _SPARSER = 1.2, 0.5
+# A footprint is flagged beyond these shares of the tallest plot, the lowest canopy and the fewest points.
+_TALLER, _LOWER, _SPARSER = 1.2, 0.8, 0.5
 # Exactly 0 is kept for bare footprints, which have no uncertainty either.
 LEAST_ESTIMATE = 1e-6
 
@@ -26,19 +26,25 @@ class Domain(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     tallest_m: float
+    lowest_canopy_m: float
     fewest_points: int
     lowest: tuple[float, ...]
     highest: tuple[float, ...]
 
     @classmethod
     def of(cls, samples: Sequence[Sample], values: NDArray[np.float64]) -> "Domain":
-        deviations = np.nanstd(values, axis=0)
+        deviations, wooded = np.nanstd(values, axis=0), [sample for sample in samples if not sample.is_bare]
         return cls(
             tallest_m=round(_TALLER * max(sample.top_m for sample in samples), 1),
-            fewest_points=int(_SPARSER * min(sample.points_if_whole for sample in samples if not sample.is_bare)),
+            lowest_canopy_m=round(_LOWER * min(sample.canopy_m for sample in wooded), 2),
+            fewest_points=int(_SPARSER * min(sample.points_if_whole for sample in wooded)),
             lowest=(np.nanmin(values, axis=0) - deviations).tolist(),
             highest=(np.nanmax(values, axis=0) + deviations).tolist(),
         )
+
+    def holds(self, sample: Sample) -> bool:
+        fits_heights = sample.top_m <= self.tallest_m and sample.canopy_m >= self.lowest_canopy_m
+        return fits_heights and sample.points_if_whole >= self.fewest_points
 
 
 class NetworkCard(BaseModel):
@@ -82,9 +88,5 @@ class NetworkCard(BaseModel):
         flags = cutout.lacks_heights * Quality.NO_GROUND
         if sample is None or not (sample.is_bare or voxels):
             return flags | Quality.NO_DATA
-        unlike = sample.is_cut or bool(
-            self.domain
-            and voxels
-            and (sample.top_m > self.domain.tallest_m or sample.points_if_whole < self.domain.fewest_points)
-        )
+        unlike = sample.is_cut or bool(self.domain and voxels and not self.domain.holds(sample))
         return flags | (cutout.coverage < FULL_COVERAGE) * Quality.PARTIAL_COVERAGE | unlike * Quality.EXTRAPOLATED

@@ -64,7 +64,8 @@ class Fitter:
         if (outputs := checkpoint.load().get("outputs")) is None:
             network, _ = self._fit(start, plots[~test], groups[~test], fold, checkpoint, f"Training fold {fold}")
             with torch.no_grad():
-                outputs = network.head(embed(network, plots[test])) * network.target_scale + network.target_centre
+                standard = network.head(embed(network, plots[test].samples, plots.footprint))
+            outputs = standard * network.target_scale + network.target_centre
             checkpoint.save({"outputs": outputs})
         return outputs.cpu().numpy()
 
@@ -100,9 +101,8 @@ class Fitter:
         )
         stage = Stage(self.listener, title, schedule.steps, "steps")
         epoch = train(network, training, plots[held], schedule, checkpoint, stage)
-        if start:
-            # The validation plots have done their job, and few users can spare them.
-            refit_head(network, plots, list(range(len(self.targets))))
+        # Few users can spare the validation plots, and the best epoch may be one that shares the bias of their sites.
+        refit_head(network, plots, list(range(len(self.targets))))
         return network, epoch
 
     def _network(self, start: Start | None, examples: Examples) -> Network:

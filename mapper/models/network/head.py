@@ -1,4 +1,6 @@
-"""Give a network that has learnt already a head for new targets, by ridge regression on what the head reads."""
+"""Give a network that has learnt already a new head, by ridge regression on what the head reads."""
+
+from itertools import chain
 
 import numpy as np
 import torch
@@ -29,10 +31,13 @@ def standardise(network: Network, values: NDArray[np.float64]) -> None:
 @torch.no_grad()
 def refit_head(network: Network, examples: Examples, earlier: list[int | None]) -> None:
     """`earlier` gives for each target the output of the present head that already estimates it, if one does."""
-    embeddings = embed(network, examples).double().cpu().numpy()
+    # Each example also counts cleared, as 0. Plots of old forest alone would leave young stands free to take any value.
+    samples = chain(examples.samples, (sample.cleared() for sample in examples.samples))
+    embeddings = embed(network, samples, examples.footprint).double().cpu().numpy()
     directions = network.head.weight.double().cpu().numpy()
     standardise(network, examples.values)
-    standard = (examples.values - network.target_centre.cpu().numpy()) / network.target_scale.cpu().numpy()
+    both = np.vstack([examples.values, 0 * examples.values])
+    standard = (both - network.target_centre.cpu().numpy()) / network.target_scale.cpu().numpy()
     for target, (values, output) in enumerate(zip(standard.T, earlier, strict=True)):
         known = ~np.isnan(values)
         direction = np.zeros(embeddings.shape[1]) if output is None else directions[output]

@@ -1,6 +1,6 @@
 """From the points around a footprint's centre to the sample that a network is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,9 +49,21 @@ class Sample:
         return float(self.points[:, 2].max())
 
     @property
+    def canopy_m(self) -> float:
+        """The points' mean clearance."""
+        return float(self.points[:, 3].mean())
+
+    @property
     def points_if_whole(self) -> float:
         """How many it would have if all of its footprint had been scanned."""
         return len(self.points) / max(self.coverage, LEAST_COVERAGE)
+
+    def cleared(self) -> "Sample":
+        """The same ground with no trees: every point drops by its clearance."""
+        points = self.points.copy()
+        floor_m = points[:, 2] - points[:, 3]
+        points[:, 2], points[:, 3] = floor_m - floor_m.min(), 0
+        return replace(self, points=points, is_bare=True)
 
 
 def take_sample(xyz_mm: NDArray[np.int32], coverage: float, footprint: Footprint) -> Sample | None:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -112,10 +112,10 @@ def train(
 
 
 @torch.no_grad()
-def embed(network: Network, examples: Examples) -> Tensor:
+def embed(network: Network, samples: Iterable[Sample], footprint: Footprint) -> Tensor:
     """What the head reads, with no augmentation."""
     network.eval()
-    voxels = (voxelise(s.points, s.coverage, examples.footprint, network.design) for s in examples.samples)
+    voxels = (voxelise(s.points, s.coverage, footprint, network.design) for s in samples)
     groups = grouped(filter(None, voxels), _KERNELS.batch_voxels)
     return torch.cat([network.embed(_KERNELS, Batch(group, network.target_scale.device)) for group in groups])
 
@@ -141,9 +141,9 @@ class _Best:
 
     @torch.no_grad()
     def consider(self, epoch: int) -> None:
-        if self._validation:
+        if plots := self._validation:
             network = self._network
-            loss = _loss(network, network.head(embed(network, self._validation)), self._validation.values)
+            loss = _loss(network, network.head(embed(network, plots.samples, plots.footprint)), plots.values)
             if float(loss) < float(self.state.get("loss", math.inf)):
                 weights = {name: tensor.clone() for name, tensor in network.state_dict().items()}
                 self.state = {"loss": loss, "epoch": torch.tensor(epoch)} | prefixed("network", weights)
