@@ -7,7 +7,6 @@ import platform
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,13 +108,12 @@ def test_folded_networks_match_the_reference_in_any_batch(design):
 @pytest.mark.skipif(platform.machine() != "x86_64" or lanes.LANES == 16, reason="the other tests run without AVX-512")
 def test_the_kernels_are_right_without_avx512():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     script = (
         "from test_network_parity import *; "
         "test_folded_networks_match_the_reference_in_any_batch(ODD); print(lanes.LANES)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=environment, capture_output=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert done.stdout == b"16\n", done.stderr.decode()
 
 
