@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from mapper.models.network.architecture import Network
 from mapper.models.network.trainer import Examples, embed
 
-# Relative to the mean squared distance of an embedding from their centre.
-_PENALTIES = np.geomspace(0.03, 100, 15)
+# Relative to the mean squared distance of an embedding from their centre. It is fixed because one chosen by
+# leave-one-out error varied widely between folds, and did worse at held-out sites.
+_PENALTY = 0.05
 # An earlier head's output gets this many times that distance, which leaves its slope all but free.
 _EARLIER_WEIGHT = 3.0
 
@@ -48,15 +49,12 @@ def refit_head(network: Network, examples: Examples, earlier: list[int | None]) 
 def _ridge(
     x: NDArray[np.float64], y: NDArray[np.float64], direction: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], float]:
-    """Shrinks toward a multiple of `direction`, by the penalty with the least leave-one-out error."""
+    """Shrinks toward a multiple of `direction`."""
     centred = x - x.mean(axis=0)
     spread = np.sqrt(np.square(centred).sum(axis=1).mean()) or 1.0
     direction = direction * _EARLIER_WEIGHT * spread / ((centred @ direction).std() or 1.0)
-    u, singular, v = np.linalg.svd(np.column_stack([centred, centred @ direction]) / spread, full_matrices=False)
-    projected = u.T @ (y - y.mean())
-    kept = singular**2 / (singular**2 + _PENALTIES[:, None])
-    errors = (y - y.mean() - (kept * projected) @ u.T) / np.maximum(1 - 1 / len(y) - kept @ np.square(u).T, 1e-9)
-    penalty = _PENALTIES[np.square(errors).mean(axis=1).argmin()]
-    solution = (singular / (singular**2 + penalty) * projected) @ v / spread
+    columns = np.column_stack([centred, centred @ direction])
+    products = columns.T @ columns + _PENALTY * spread**2 * np.eye(columns.shape[1])
+    solution = np.linalg.solve(products, columns.T @ (y - y.mean()))
     weights = solution[:-1] + solution[-1] * direction
     return weights, float(y.mean() - x.mean(axis=0) @ weights)
