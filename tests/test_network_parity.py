@@ -168,6 +168,7 @@ def test_running_out_of_memory_halves_the_batch():
 def test_gradients_match_finite_differences(design, in_pieces, monkeypatch):
     if in_pieces:
         monkeypatch.setattr(plain_scan, "_KEPT_STATES", 1)
+        monkeypatch.setattr(plain_scan, "_STATES_AT_ONCE", 1)
         monkeypatch.setitem(plain._GATHERED, "cpu", 1)
     network = seeded_network(design).double().train()
     batch = Batch(footprints(design, (900, 60, 300), reach_m=5), CPU)

@@ -158,6 +158,19 @@ def test_a_loss_that_turns_nan_stops_and_keeps_the_last_good_checkpoint(fit, tmp
     assert fit().targets["agb_mg_ha"]["plots"] == 40
 
 
+def test_training_that_cannot_fit_in_memory_is_refused(fit, monkeypatch):
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 10**9)
+    with pytest.raises(InputError, match=r"takes about \d+ GB.*has 1\. Lower --training batch_size"):
+        fit(model="msenet50")
+
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(AdaBelief, "step", full)
+    with pytest.raises(InputError, match="GPU has too little memory"):
+        fit()
+
+
 def test_fine_tuning_does_not_score_what_the_first_model_had_seen(fit, network, caplog):
     summary = fit(init=network, cv=2, target=["agb_mg_ha", "stems_ha"])
     assert "40 plots were learnt by" in caplog.text

@@ -19,6 +19,7 @@ from mapper.models.network.augmentation import augmented
 from mapper.models.network.batch import Batch, grouped
 from mapper.models.network.checkpoints import Checkpoint, prefixed, under
 from mapper.models.network.kernels.plain import PlainKernels
+from mapper.models.network.memory import within_memory
 from mapper.models.network.optimiser import AdaBelief, cosine_share
 from mapper.models.network.samples import Footprint, Sample
 from mapper.models.network.voxels import voxelise
@@ -81,7 +82,9 @@ def train(
         best.consider(0)
     per_epoch = steps_per_epoch(len(examples), schedule.batch_size)
     save_at = time.monotonic()
-    with _training_state():
+    median = sorted(examples.samples, key=lambda sample: len(sample.points))[len(examples) // 2]
+    typical = augmented(median, examples.footprint, network.design, np.random.default_rng(0))
+    with _training_state(), within_memory(network, typical, -(-len(examples) // per_epoch)):
         for step in range(first_step, schedule.steps):
             epoch, number = divmod(step, per_epoch)
             order = np.random.default_rng([*schedule.seed, 0, epoch]).permutation(len(examples))

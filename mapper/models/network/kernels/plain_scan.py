@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from mapper.models.network.kernels import ScanInputs
 
 # States of more values than this are computed again for the gradient, and not kept.
-_KEPT_STATES = 1 << 25
+_KEPT_STATES = 1 << 22
+_STATES_AT_ONCE = 1 << 25
 _BLOCK_ROWS = 8
 
 
@@ -24,10 +25,10 @@ def selective_scan(inputs: ScanInputs, counts: list[int]) -> Tensor:
         from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
 
         return padded_scan(selective_scan_fn, inputs, counts)
-    groups = list(_groups(counts, _KEPT_STATES // inputs.a.numel()))
+    groups = list(_groups(counts, _STATES_AT_ONCE // inputs.a.numel()))
     sizes = [sum(group) for group in groups]
     pieces = zip(*(rows.split(sizes) for rows in (inputs.u, inputs.delta, inputs.b, inputs.c)), groups, strict=True)
-    if len(groups) > 1 and torch.is_grad_enabled():
+    if len(inputs.u) * inputs.a.numel() > _KEPT_STATES and torch.is_grad_enabled():
         read = [checkpoint(_read_out, inputs.a, *piece, use_reentrant=False) for piece in pieces]
     else:
         read = [_read_out(inputs.a, *piece) for piece in pieces]
