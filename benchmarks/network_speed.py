@@ -40,6 +40,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=os.environ.get("MAPPER_DATA"), help="the real data")
     parser.add_argument("--minkowski-python", help="command of a Python that has MinkowskiEngine and mamba-ssm")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--only", choices=["plots", "map"])
     return parser.parse_args()
 
@@ -74,7 +75,7 @@ def compare_engines(options: argparse.Namespace, patch: laspy.LasData) -> None:
     else:
         print("No --minkowski-python was given, so MinkowskiEngine is missing from the results.")
     print(f"\n| Plots per CPU second | {' | '.join(engines)} | mapper over the last |\n|" + "---|" * (len(engines) + 2))
-    for kind in KINDS:
+    for kind in options.kinds:
         runs = defaultdict(list)
         for _ in range(options.repeats):  # in turns, so that a change in the machine's speed meets every engine
             for name, (python, engine, changes) in engines.items():
@@ -83,14 +84,14 @@ def compare_engines(options: argparse.Namespace, patch: laspy.LasData) -> None:
         print(f"| `{kind}` | {' | '.join(f'{rate:.3g}' for rate in rates)} | {rates[0] / rates[-1]:.2f} |", flush=True)
 
 
-def compare_maps(work: Path, patch: laspy.LasData) -> None:
+def compare_maps(work: Path, patch: laspy.LasData, kinds: list[str]) -> None:
     """The network alone runs on every footprint of the map."""
     files = tiles.write_mosaic(work / "tiles", patch, 2)
     xyz_m = np.concatenate([laspy.read(file).xyz for file in files])
     cells = np.unique(np.floor(xyz_m[::50, :2] / CELL_M), axis=0)
     plots = save_plots(work / "cells.npz", xyz_m, (cells + 0.5) * CELL_M)
     print(f"\n| {len(cells)} cells per CPU second | Network alone | `mapper map` | Share | Peak MB |\n|" + "---|" * 5)
-    for kind in KINDS:
+    for kind in kinds:
         torch.save(foreign_state(kind), work / "weights.pt")
         mapper.import_checkpoint(work / "weights.pt", output=work / "model", overwrite=True)
         command = [MAPPER, "map", "--model", work / "model", "--device", "cpu", "--workers", "1", "-o", work / "map"]
@@ -108,7 +109,7 @@ def main() -> None:
     if options.only != "map":
         compare_engines(options, patch)
     if options.only != "plots":
-        compare_maps(options.work, patch)
+        compare_maps(options.work, patch, options.kinds)
 
 
 if __name__ == "__main__":
