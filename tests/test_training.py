@@ -171,6 +171,12 @@ def test_training_that_cannot_fit_in_memory_is_refused(fit, monkeypatch):
         fit()
 
 
+def test_an_uncalibrated_network_maps_with_site_polygons(fit, survey, tmp_path):
+    model, sites = fit(training={"epochs": 0}).output, survey / "sites.geojson"
+    totals = mapper.map(min((survey / "tiles").iterdir()), model=model, sites=sites, output=tmp_path / "map").totals
+    assert totals.site_cells["given"] > 0
+
+
 def test_fine_tuning_does_not_score_what_the_first_model_had_seen(fit, network, caplog):
     summary = fit(init=network, cv=2, target=["agb_mg_ha", "stems_ha"])
     assert "40 plots were learnt by" in caplog.text

@@ -33,8 +33,7 @@ class Totals:
     def of(cls, counts: Counter[str], job: Job, files: int) -> "Totals":
         cell_m = job.grid.cell_mm / MM_PER_M
         targets = job.estimator.model.targets if job.estimator else ()
-        has_intervals = job.estimator and len(job.estimator.model.uncalibrated) < len(targets)
-        site_kinds = ("given", "near_plots", "population") if has_intervals else ()
+        site_kinds = ("given", "near_plots", "population") if job.estimator else ()
         return cls(
             files=files,
             points=counts["decoded"],

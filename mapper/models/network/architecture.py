@@ -1,5 +1,6 @@
 """The networks, written once over `Kernels`. docs/networks.md describes them."""
 
+from abc import ABC, abstractmethod
 from itertools import pairwise
 
 import torch
@@ -45,7 +46,7 @@ class Block(nn.Module):
         return functional.gelu(Gated(gate, level.owners, shortcut).apply(branch))
 
 
-class Network(nn.Module):
+class Network(nn.Module, ABC):
     """Maps a batch to standardised targets: `head(embed(batch))`."""
 
     target_centre: Tensor
@@ -58,8 +59,9 @@ class Network(nn.Module):
         self.register_buffer("target_centre", torch.zeros(targets))
         self.register_buffer("target_scale", torch.ones(targets))
 
+    @abstractmethod
     def embed(self, kernels: Kernels, batch: Batch) -> Tensor:
-        raise NotImplementedError
+        """What the head reads, (footprints, channels)."""
 
     def forward(self, kernels: Kernels, batch: Batch) -> Tensor:
         return self.head(self.embed(kernels, batch))
