@@ -7,13 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import mapper
-from mapper.cells.variables import COLUMN, MOMENTS, REGULAR
-from mapper.engine.placing import place_plots
-from mapper.engine.plots import measure_plots
-from mapper.field.plots import read_plots
-from mapper.settings import Heights, Settings
+from mapper.cells.variables import MOMENTS, REGULAR
 from mapper.simulation.forest import SITES
-from mapper.storage import Location
 
 TARGETS = ["agb_mg_ha", "volume_m3_ha"]
 REAL = {"vercors": TARGETS, "amazon": TARGETS[:1]}
@@ -42,17 +37,10 @@ def real_plots(work: Path, data: Path, seeds: range) -> None:
 
 
 def linear_rmse(fitting: Path, test: Path, lidar: Path, names: tuple[str, ...]) -> list[float]:
-    """Least squares on these variables, with no negative prediction."""
-
-    def read(table: Path) -> tuple[np.ndarray, np.ndarray]:
-        plots, values = read_plots(Location.of(table), {target: target for target in TARGETS}, {})
-        placed = place_plots(plots, [lidar], None, Settings(), Heights.RAW)
-        measured = measure_plots(plots, placed, Settings(), Heights.RAW, workers=1, listener=None)
-        variables = np.nan_to_num(measured.variables[:, [COLUMN[name] for name in names]])
-        return np.column_stack([np.ones(len(plots)), variables]), np.column_stack(list(values.values()))
-
-    (x, y), (test_x, test_y) = read(fitting), read(test)
-    return np.sqrt(np.mean(((test_x @ np.linalg.lstsq(x, y)[0]).clip(0) - test_y) ** 2, axis=0)).tolist()
+    model = fitting.with_name("linear")
+    options = {"model": "linear", "variables": names, "cv": "none", "overwrite": True}
+    mapper.fit(fitting, target=TARGETS, lidar=lidar, output=model, **options)
+    return [scored["validation"]["rmse"] for scored in mapper.validate(test, model=model, lidar=lidar).targets.values()]
 
 
 def simulated_plots(work: Path, seeds: range) -> None:

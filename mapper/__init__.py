@@ -9,33 +9,39 @@ from typing import TYPE_CHECKING
 from mapper.errors import ConvergenceError, IncompleteError, InputError
 
 if TYPE_CHECKING:
+    from mapper.api.comparing import compare
     from mapper.api.fitting import fit
     from mapper.api.importing import import_checkpoint
     from mapper.api.mapping import map, metrics
     from mapper.api.predicting import predict, validate
     from mapper.api.simulating import demo, simulate
+    from mapper.api.tree_lists import plots
 
 __version__ = "0.1.0"
 __all__ = [
     "ConvergenceError",
     "IncompleteError",
     "InputError",
+    "compare",
     "demo",
     "fit",
     "import_checkpoint",
     "map",
     "metrics",
+    "plots",
     "predict",
     "simulate",
     "validate",
 ]
 
 _MODULES = {
+    "compare": "comparing",
     "demo": "simulating",
     "fit": "fitting",
     "import_checkpoint": "importing",
     "map": "mapping",
     "metrics": "mapping",
+    "plots": "tree_lists",
     "predict": "predicting",
     "simulate": "simulating",
     "validate": "predicting",

@@ -66,5 +66,5 @@ def parse_options(kind: type[Options], noun: str, values: Mapping[str, object]) 
         return kind.model_validate(values)
     except ValidationError as error:
         fault = error.errors()[0]
-        where = f"{fault['loc'][0]} = {fault['input']!r}" if fault["loc"] else "classes"
-        raise InputError(f"Correct the {noun} {where}: {fault['msg']}.") from error
+        where = f" {fault['loc'][0]} = {fault['input']!r}" if fault["loc"] else ""
+        raise InputError(f"Correct the {noun}{where or 's'}: {fault['msg']}.") from error

@@ -68,7 +68,10 @@ def test_validate_scores_any_model_and_calibrating_removes_its_bias(kind, elsewh
     )
     before, after = (mapper.predict(table, model=folder, lidar=lidar) for folder in (model, tmp_path))
     scores = summary.targets["agb_mg_ha"]
-    assert scores["validation"]["rmse"] == pytest.approx(np.sqrt(np.mean((before["agb_mg_ha"] - truth) ** 2)), rel=1e-4)
+    # Both forests have the same coordinates, so some of these plots overlap the model's.
+    errors = (before["agb_mg_ha"] - truth)[~np.isin(before["plot_id"], [entry.plot_id for entry in summary.left_out])]
+    assert 80 < len(errors) == scores["plots"] < 100
+    assert scores["validation"]["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
     assert scores["validation"]["bias"] < -0.15 * truth.mean()
     assert after["agb_mg_ha"].mean() == pytest.approx(truth.mean(), rel=0.05)
     assert scores["validation"]["coverage"] < 0.8 < scores["calibration"]["coverage"]

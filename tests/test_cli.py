@@ -12,22 +12,8 @@ import rasterio
 from clouds import forest, open_product, write_las, write_tiles
 
 import mapper
-from mapper.cli import main
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["mapper", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_loads_nothing_heavy():
@@ -36,11 +22,11 @@ def test_help_loads_nothing_heavy():
     assert "numpy" not in log.stderr
 
 
-def test_a_small_map_loads_neither_dask_nor_pymc(survey, model, tmp_path):
+def test_a_small_map_loads_neither_dask_nor_the_fitting_libraries(survey, model, tmp_path):
     command = ["-X", "importtime", "-m", "mapper", "map", survey / "tiles", "--model", model, "-o", tmp_path]
     log = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True).stderr
     assert "million points/s" in log
-    assert not re.search(r"\| +(distributed|pymc|xarray|pandas)$", log, re.MULTILINE)
+    assert not re.search(r"\| +(distributed|arviz_stats|sklearn|xarray|pandas)$", log, re.MULTILINE)
 
 
 def test_a_script_with_no_main_guard_can_use_workers(tmp_path):

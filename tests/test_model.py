@@ -12,20 +12,21 @@ import mapper
 from mapper import ConvergenceError, InputError
 from mapper.cells.measurements import Measurements
 from mapper.cells.variables import COLUMN, NAMES
+from mapper.models.folds import Grouping
 from mapper.models.model import Model
-from mapper.models.regression import hbm
-from mapper.models.regression.predictors import PREDICTORS
-from mapper.models.validation import make_folds
+from mapper.models.regression import sampler
+from mapper.models.regression.methods import fit_regression
+from mapper.models.regression.options import Recipe, Schedule
 from mapper.storage import Location
 
 SIGMA, SITE_SD, SLOPE = 0.3, 0.4, 0.5
+H95 = NAMES.index("H95")
+footprints = Measurements.given
 
 
-def footprints(variables):
-    count = len(variables)
-    return Measurements(
-        variables, np.ones(count, "f4"), np.ones(count, "f4"), np.zeros(count, "u2"), np.empty((count, 0))
-    )
+def fit_hbm(variables, values, sites):
+    grouping = Grouping(sites, np.arange(len(sites)), np.empty((len(sites), 0)))
+    return fit_regression(Recipe.of("hbm"), "y", variables, values, grouping, np.random.default_rng(0)).model.posterior
 
 
 def made_up_plots(seed, count=600, site_count=30):
@@ -35,58 +36,67 @@ def made_up_plots(seed, count=600, site_count=30):
     variables[:, COLUMN["TCHmean"]] = rng.uniform(5, 30, count)
     variables[:, COLUMN["H95"]] = rng.normal(0, 1, count)
     sites, effects = np.arange(count) % site_count, rng.normal(0, SITE_SD, site_count)
-    root = 4 + SLOPE * variables[:, COLUMN["H95"]] + effects[sites] + rng.normal(0, SIGMA, count)
-    return variables, variables[:, COLUMN["TCHmean"]] * root**2, sites, effects
+    variables[:, [COLUMN["CC"], COLUMN["Hmax"]]] = 1, 40
+    height_m, mean = variables[:, COLUMN["TCHmean"]], 4 + SLOPE * variables[:, H95] + effects[sites]
+    root = np.sqrt(height_m) * mean + np.sqrt(height_m + 0.4 * height_m.mean()) * rng.normal(0, SIGMA, count)
+    return variables, root**2, sites, effects
 
 
 @pytest.fixture(scope="module")
 def fitted():
     variables, values, sites, effects = made_up_plots(0)
-    return hbm.fit_hbm("y", variables, values, sites, site_count=31, seed=0)[0], variables, effects
+    return fit_hbm(variables, values, sites), variables, effects
 
 
 def test_known_parameters_are_recovered(fitted):
-    posterior, _, effects = fitted
-    slope = posterior.draws.coefficients[PREDICTORS.index("H95")] / posterior.scaling.deviation[PREDICTORS.index("H95")]
-    for draws, truth in ((slope, SLOPE), (posterior.draws.sigma, SIGMA), (posterior.draws.site_sd, SITE_SD)):
-        assert abs(draws.mean() - truth) < 3 * draws.std() < 0.6 * truth
-    assert np.corrcoef(posterior.draws.site_effects[:30].mean(axis=1), effects)[0, 1] > 0.97
-    # The last site has no plots, so it is a draw from the population.
-    assert posterior.draws.site_effects[30].std() == pytest.approx(posterior.draws.site_sd.mean(), rel=0.1)
+    posterior, variables, effects = fitted
+    draws = posterior.draws
+    slope = draws.coefficients[H95] / posterior.predictors.scaling.deviation[H95]
+    # The plots were made with a power of 1, and the parameters are in units of the root of the size.
+    unit = np.sqrt(posterior.predictors.basis.of(variables).mean() / variables[:, COLUMN["TCHmean"]].mean())
+    for found, truth in ((unit * slope, SLOPE), (unit * draws.sigma, SIGMA), (unit * draws.site_root, SITE_SD)):
+        assert abs(found.mean() - truth) < 3 * found.std() < 0.6 * truth
+    assert np.corrcoef(draws.site_effects[:, 0].mean(axis=1), effects)[0, 1] > 0.97
 
 
 def test_the_integrated_model_equals_the_plain_one():
     """Importance sampling of the model as the docs state it, with its full covariance, is the oracle."""
     variables, values, sites, _ = made_up_plots(1, count=24, site_count=4)
-    posterior = hbm.fit_hbm("y", variables, values, sites, site_count=4, seed=0)[0]
-    x = posterior.scaling.apply(hbm.raw_predictors(variables))[0]
-    root = np.sqrt(values / variables[:, COLUMN["TCHmean"]])
-    y = (root - root.mean()) / root.std()
-    scales = np.abs(np.random.default_rng(0).normal(0, [1, 1, 0.5, 1], (60_000, 4)))
-    parts = [x[:, :31] @ x[:, :31].T / 31, x[:, 31:] @ x[:, 31:].T / 9, sites == sites[:, None], np.eye(24)]
-    covariance = 4 + np.tensordot(scales**2, np.array(parts, float), 1)
-    solved = np.linalg.solve(covariance, np.tile(y, (len(scales), 1))[..., None])[..., 0]
-    weights = np.exp(-0.5 * (np.linalg.slogdet(covariance)[1] + solved @ y))
+    posterior = fit_hbm(variables, values, sites)
+    x, height_m = posterior.predictors.apply(variables)[0], variables[:, COLUMN["TCHmean"]].astype(float)
+    size = height_m**posterior.predictors.basis.height_power
+    scale = size + 0.4 * size.mean()
+    root, w = np.sqrt(values / scale), np.sqrt(size / scale)
+    y = root - w * (w @ root) / (w @ w)
+    deviation = np.sqrt(np.mean(y**2))
+    scales = np.abs(np.random.default_rng(0).normal(0, [1, 1, 0.25, 0.5, 1], (60_000, 5)))
+    parts = [family @ family.T / family.shape[1] for family in np.split(x, [31, 40], axis=1)] + [
+        sites == sites[:, None]
+    ]
+    covariance = (4 + np.tensordot(scales[:, :4] ** 2, np.array(parts, float), 1)) * np.outer(w, w)
+    covariance += scales[:, 4, None, None] ** 2 * np.eye(24)
+    solved = np.linalg.solve(covariance, np.tile(y / deviation, (len(scales), 1))[..., None])[..., 0]
+    weights = np.exp(-0.5 * (np.linalg.slogdet(covariance)[1] + solved @ y / deviation))
     weights /= weights.sum()
-    column = PREDICTORS.index("H95")
     expected = [
-        (posterior.draws.sigma, scales[:, 3]),
-        (posterior.draws.site_sd, scales[:, 2]),
-        (posterior.draws.coefficients[column], scales[:, 0] ** 2 / 31 * (solved @ x[:, column])),
-        (posterior.draws.site_effects[0], scales[:, 2] ** 2 * solved[:, sites == 0].sum(axis=1)),
+        (posterior.draws.sigma, scales[:, 4]),
+        (posterior.draws.site_root, scales[:, 3]),
+        (posterior.draws.coefficients[H95], scales[:, 0] ** 2 / 31 * (solved @ (w * x[:, H95]))),
+        (posterior.draws.site_effects[0], scales[:, 3] ** 2 * (solved @ (w * (sites == 0)))),
     ]
     for draws, oracle in expected:
-        assert abs(draws.mean() - weights @ oracle * root.std()) < 0.15 * draws.std()
+        assert abs(draws.mean() - weights @ oracle * deviation) < 0.15 * draws.std()
 
 
 def test_summaries_equal_brute_force_sampling(fitted):
     posterior, variables, _ = fitted
-    variables, cells = variables[:30], 30
+    variables, cells, draws = variables[:30], 30, posterior.draws
     prediction = posterior.predict(footprints(variables), np.arange(cells), (0,))
-    x = posterior.scaling.apply(hbm.raw_predictors(variables))[0]
-    mu = x @ posterior.draws.coefficients + posterior.draws.intercept + posterior.draws.site_effects[:cells]
-    eta = stats.norm(mu, posterior.draws.sigma).rvs((400, *mu.shape), random_state=0)
-    outcomes = (variables[:, COLUMN["TCHmean"], None] * eta**2).transpose(1, 0, 2).reshape(cells, -1)
+    x, height_m = posterior.predictors.apply(variables)[0], variables[:, COLUMN["TCHmean"], None]
+    size = height_m**posterior.predictors.basis.height_power
+    mu = np.sqrt(size) * (x @ draws.coefficients + draws.intercept + draws.site_effects[:, 0])
+    spread = np.sqrt(size + posterior.predictors.basis.offset) * draws.sigma
+    outcomes = (stats.norm(mu, spread).rvs((400, *mu.shape), random_state=0) ** 2).transpose(1, 0, 2).reshape(cells, -1)
     np.testing.assert_allclose(prediction.mean, outcomes.mean(axis=1), rtol=2e-3)
     np.testing.assert_allclose(prediction.sd, outcomes.std(axis=1), rtol=1e-2)
     errors = ([prediction.q05, prediction.q95] - np.quantile(outcomes, [0.05, 0.95], axis=1)) / prediction.sd
@@ -114,19 +124,45 @@ def test_far_predictors_are_flagged_and_cannot_run_away(fitted):
     assert prediction.mean[2] == pytest.approx(prediction.mean[1])
 
 
+@pytest.mark.parametrize("power", [0, 0.5, 1])
+def test_the_power_of_height_is_learnt(power):
+    variables, _, sites, _ = made_up_plots(3, count=100, site_count=5)
+    values = 50 * variables[:, COLUMN["TCHmean"]] ** power * np.random.default_rng(0).lognormal(0, 0.2, 100)
+    assert power <= fit_hbm(variables, values, sites).predictors.basis.height_power < power + 0.2
+
+
+def test_a_big_stem_on_an_almost_bare_plot_does_not_upset_the_fit():
+    variables, values, sites, _ = made_up_plots(4, count=100, site_count=5)
+    before = fit_hbm(variables, values, sites).predict(footprints(variables[1:]), sites[1:], (0,))
+    variables[0, [COLUMN["TCHmean"], COLUMN["CC"]]], values[0] = 0.005, 30
+    after = fit_hbm(variables, values, sites).predict(footprints(variables[1:]), sites[1:], (0,))
+    assert np.median(np.abs(after.mean / before.mean - 1)) < 0.03
+
+
+def test_the_sampler_finds_a_narrow_skewed_posterior_far_from_the_prior():
+    """The logarithms of gamma variates, whose moments are known."""
+    shapes, rates = np.array([2, 30, 5000]), np.array([1, 2, 50_000])
+    chains, convergence = sampler.sample(
+        lambda z: (shapes * z - rates * np.exp(z.clip(max=50))).sum(axis=1), 3, Schedule(), np.random.default_rng(0)
+    )
+    found, deviations = np.exp(chains.reshape(-1, 3)), np.sqrt(shapes) / rates
+    assert (np.abs(found.mean(axis=0) - shapes / rates) < 4 * deviations / np.sqrt(convergence.ess)).all()
+    np.testing.assert_allclose(found.std(axis=0), deviations, rtol=0.08)
+
+
 def test_a_fit_that_does_not_converge_is_retried_and_then_refused(monkeypatch):
-    variables, values, sites, _ = made_up_plots(2, count=60, site_count=5)
-    hasty = hbm.Attempt(tune=20, draws=20, target_accept=0.8)
-    monkeypatch.setattr(hbm, "ATTEMPTS", (hasty, hbm.ATTEMPTS[1]))
-    assert hbm.fit_hbm("y", variables, values, sites, site_count=5, seed=0)[1].attempts == 2
-    monkeypatch.setattr(hbm, "ATTEMPTS", (hasty, hasty))
-    with pytest.raises(ConvergenceError, match=r"y did not converge in 2 attempts: R-hat .* effective sample size"):
-        hbm.fit_hbm("y", variables, values, sites, site_count=5, seed=0)
+    def sample():
+        return sampler.sample(lambda z: -(z**2).sum(axis=1), 2, Schedule(iterations=440), np.random.default_rng(0))
+
+    assert sample()[1].attempts > 1
+    monkeypatch.setattr(sampler, "ATTEMPTS", 1)
+    with pytest.raises(ConvergenceError, match=r"did not converge in 1 attempts: R-hat .* effective sample size"):
+        sample()
 
 
-@pytest.mark.parametrize("worst", [(1.02, 900, 0), (1.0, 300, 0), (1.0, 900, 1), (np.nan, 900, 0)])
+@pytest.mark.parametrize("worst", [(1.02, 900), (1.0, 300), (np.nan, 900)])
 def test_each_diagnostic_can_fail_a_fit(worst):
-    assert not hbm.Convergence(*worst, attempts=1).passed
+    assert not sampler.Convergence(*worst, attempts=1).passed
 
 
 def test_on_a_simulated_forest_intervals_are_calibrated_and_the_map_is_unbiased(tmp_path):
@@ -159,13 +195,6 @@ def test_held_out_predictions_give_the_reported_scores(model):
     assert scores["r2"] > 0.6
 
 
-def test_default_folds_keep_sites_and_places_whole():
-    sites, places = np.arange(200) % 25, np.arange(200) // 2
-    by_site, by_place = make_folds("auto", sites, places, 0).of_plot, make_folds(4, sites, places, 0).of_plot
-    assert (len(set(by_site)), len(set(zip(sites, by_site, strict=True)))) == (10, 25)
-    assert (np.bincount(by_place).tolist(), len(set(zip(places, by_place, strict=True)))) == ([50] * 4, 100)
-
-
 def test_the_same_plots_and_seed_give_the_same_model(survey, model, tmp_path):
     options = {"target": ["agb_mg_ha", "stems_ha"], "lidar": survey / "tiles", "cv": "none", "output": tmp_path}
     mapper.fit(survey / "plots.csv", **options)
@@ -184,7 +213,11 @@ def test_a_damaged_model_is_refused(model, fault, tmp_path):
     elif fault == "truncated":
         draws.write_bytes(draws.read_bytes()[:9000])
     elif fault in ("pickle", "other draws"):
-        np.savez(draws, **arrays | {"agb_mg_ha.sigma": np.array([print]) if fault == "pickle" else np.ones(1000, "f4")})
+        np.savez(
+            draws,
+            **arrays
+            | {"agb_mg_ha.posterior.draws.sigma": np.array([print]) if fault == "pickle" else np.ones(1000, "f4")},
+        )
     else:
         (copy / "model.json").write_text(
             json.dumps(card | ({"format_version": 2} if fault == "newer" else {"targets": ["../a"]}))

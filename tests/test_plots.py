@@ -1,4 +1,4 @@
-"""Plot tables, and plots cut from lidar."""
+"""Plots cut from lidar."""
 
 import csv
 import math
@@ -10,70 +10,6 @@ from clouds import CRS, X0, Y0, forest, open_product, write_las, write_tiles
 import mapper
 from mapper import InputError, crs
 from mapper.engine import plots as engine_plots
-from mapper.field.plots import read_plots
-from mapper.storage import Location
-
-HEADER = "plot_id,site,x,y,crs,radius_m,agb"
-CLEAN = f"{HEADER}\n007,a,400050.5,6000050,{CRS},11.28,1234.5\n008,b,400060,6000040,{CRS},10,\n"
-
-
-def read(tmp_path, text, **renamed):
-    (tmp_path / "plots.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    plots, values = read_plots(Location.of(tmp_path / "plots.csv"), {"agb": "agb"}, renamed)
-    return [(p.id, p.site, p.shape.wkt, p.crs, p.radius_m, str(v)) for p, v in zip(plots, values["agb"], strict=True)]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", ";").replace(".", ",").replace("1234,5", "1.234,5"),
-        CLEAN.replace("1234.5", '"1,234.5"'),
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", " , "),
-        "Inventory 2026,,\n\n" + CLEAN.replace("\n", "\n,,,\n"),
-        CLEAN.replace(HEADER, "Plot ID,SITE,X,Y,CRS,Radius-M,AGB").replace("EPSG", "epsg"),
-        CLEAN.replace(",10,", ",10,NA").replace("EPSG:", ""),
-    ],
-)
-def test_tables_as_people_save_them_read_like_a_clean_one(text, tmp_path):
-    assert read(tmp_path, text) == [
-        ("007", "a", "POINT (400050.5 6000050)", CRS, 11.28, "1234.5"),
-        ("008", "b", "POINT (400060 6000040)", CRS, 10, "nan"),
-    ]
-
-
-def test_columns_can_have_other_names(tmp_path):
-    assert read(tmp_path, CLEAN.replace("plot_id,site", "ID,Ort"), plot_id="ID", site="Ort") == read(tmp_path, CLEAN)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (CLEAN.replace("agb", "agb_t"), "no column 'agb'. Did you mean 'agb_t'"),
-        (CLEAN.replace("plot_id", "id"), "no column 'plot_id'.*--column"),
-        (CLEAN.replace("radius_m", "r"), "no column 'radius_m'"),
-        (CLEAN.replace("site", "agb"), "2 columns named 'agb'"),
-        (CLEAN.replace("008", "007"), "line 3 repeats the plot '007' of line 2"),
-        (CLEAN.replace("008,b", "008,"), "line 3 has no site"),
-        (CLEAN.replace("008,b", "008,A"), "'A' is also written 'a'"),
-        (CLEAN.replace("1234.5", "lots"), "line 2: agb 'lots' is not a number"),
-        (CLEAN.replace("1234.5", "-9999"), "line 2: agb is -9999"),
-        (CLEAN.replace("1234.5", "1234,5"), "line 2 has 8 values"),
-        (CLEAN.replace(",10,", ",0,"), r"line 3 \(plot 008\) needs x, y and a radius_m"),
-        (CLEAN.replace(CRS, "Lambert"), "line 2 .*'Lambert' is not a CRS"),
-        ("plot_id;x;y;radius_m;agb\na;1;2;3;1.234", "'1.234' could be 1.234 or 1234"),
-        ('plot_id,wkt,agb\na,"POLYGON ((0 0, 9 9, 9 0, 0 9, 0 0))",1', "outline is not valid"),
-        ("plot_id,wkt,agb\na,POINT (1 2),1", "not a closed polygon"),
-        (CLEAN.replace("007", "é").encode("cp1252"), "not CSV text in UTF-8"),
-        (HEADER, "no rows"),
-        ("", "is empty"),
-    ],
-)
-def test_a_bad_table_names_the_cause(text, message, tmp_path):
-    with pytest.raises(InputError, match=rf"plots\.csv.*{message}"):
-        read(tmp_path, text)
 
 
 def write_rows(path, rows):
@@ -132,10 +68,11 @@ def test_each_touched_file_is_read_once_and_workers_change_nothing(model, tmp_pa
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (circle("b", 5000, 50), "holds no lidar points"),
-        (circle("b", 5000, 50, laz="a.laz"), "holds no lidar points"),
-        (circle("b", 50, 50) | {"x": Y0 + 50, "y": X0 + 50}, "swapped"),
-        (circle("b", 50, 50, crs="EPSG:4326"), "holds no lidar points"),
+        (circle("b", 5000, 50), "misses the lidar, so its x, y or crs may be swapped or wrong"),
+        (circle("b", 5000, 50, laz="a.laz"), "misses the lidar"),
+        (circle("b", 50, 50) | {"x": Y0 + 50, "y": X0 + 50}, "would not if its x and y were swapped"),
+        (circle("b", 0, 0) | {"x": 13.4, "y": 54.1, "crs": ""}, "--fill crs=EPSG:4326"),
+        (circle("b", 50, 50, crs="EPSG:4326"), "misses the lidar"),
         (circle("b", 50, 50, laz="gone.laz"), "gone.laz does not exist"),
         (circle("b", 50, 50, laz="groundless.laz"), "no ground point"),
         (circle("b", 50, 50, radius_m=1128), "at most 1000 m wide"),
@@ -144,22 +81,25 @@ def test_each_touched_file_is_read_once_and_workers_change_nothing(model, tmp_pa
 def test_a_plot_that_cannot_be_measured_is_named(model, row, message, tmp_path):
     write_las(tmp_path / "a.laz", forest(0))
     write_las(tmp_path / "groundless.laz", forest(0, ground_share=0))
-    table = write_rows(tmp_path / "plots.csv", [circle("a", 50, 50), row])
-    with pytest.raises(InputError, match=rf"line 3 \(plot b\).*{message}"):
+    table = write_rows(tmp_path / "plots.csv", [row])
+    with pytest.raises(InputError, match=rf"line 2 \(plot b\).*{message}"):
         mapper.predict(table, model=model, lidar=tmp_path / "a.laz", output=tmp_path / "out.csv")
     assert not (tmp_path / "out.csv").exists()
 
 
 def test_predictions_are_written_as_text_and_never_over_the_plots(model, tmp_path, caplog):
     lidar = write_las(tmp_path / "a.laz", forest(0))
-    table = write_rows(tmp_path / "plots.csv", [circle("=1+1", 50, 50), circle("007", 9, 50), circle("edge", 100, 50)])
+    rows = [circle("=1+1", 50, 50), circle("007", 9, 50), circle("edge", 100, 50), circle("lost", 900, 50)]
+    table = write_rows(tmp_path / "plots.csv", rows)
     mapper.predict(table, model=model, lidar=lidar, output=tmp_path / "out.csv")
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
-    assert [row["plot_id"] for row in rows] == ["'=1+1", "007", "edge"]
+    assert [row["plot_id"] for row in rows] == ["'=1+1", "007", "edge", "lost"]
     assert list(rows[0])[:5] == ["plot_id", "agb_mg_ha", "agb_mg_ha_sd", "agb_mg_ha_q05", "agb_mg_ha_q95"]
     assert float(rows[1]["agb_mg_ha"]) == 0
     assert math.isclose(float(rows[2]["coverage"]), 0.6, abs_tol=0.05)
-    assert "under 90% scanned, and are used as they are: edge" in caplog.text
+    assert (rows[3]["agb_mg_ha"], rows[3]["quality"]) == ("", "1")
+    assert "flagged partial_coverage: edge" in caplog.text
+    assert "Plot lost is left out: it misses the lidar" in caplog.text
     for output, overwrite in ((tmp_path / "out.csv", False), (table, True)):
         with pytest.raises(InputError, match=output.name):
             mapper.predict(table, model=model, lidar=lidar, output=output, overwrite=overwrite)
@@ -171,9 +111,21 @@ def test_predictions_are_written_as_text_and_never_over_the_plots(model, tmp_pat
         ({"target": "AGB (t/ha)"}, "cannot name a layer"),
         ({"target": ["a=agb_mg_ha", "a_sd=stems_ha"]}, "Two layers would be called 'a_sd'"),
         ({"target": "quality=agb_mg_ha"}, "Two layers would be called 'quality'"),
-        ({"target": "radius_m"}, "does not vary"),
+        ({"target": "size=radius_m"}, "does not vary"),
         ({"model": "forest"}, "no kind of model 'forest'"),
         ({"cv": "1"}, "--cv must be"),
+        ({"variables": "H95,Height"}, "no variable 'Height'"),
+        ({"fixed": {"agb_mg_ha": "H95"}}, "--fixed is for the models mlr"),
+        ({"model": "mlr", "fixed": {"agb": "H95"}}, "--fixed names no target"),
+        ({"model": "linear", "variables": "all"}, "too few to fit agb_mg_ha"),
+        ({"model": "mamba-small", "variables": "regular"}, "reads points"),
+        ({"sampler": {"iterations": 100}}, "iterations must leave"),
+        ({"screening": {"years": 1}}, "no screening limit 'years'"),
+        ({"split": "site", "cv": 3}, "not both"),
+        ({"by": "owner"}, "no column 'owner'"),
+        ({"predictors": "stems_ha"}, "Leave out --lidar"),
+        ({"units": {"agb": "kg/ha"}}, "--unit cannot set 'agb'"),
+        ({"target": "agb_mg_ha=radius_m"}, "not plausible under a canopy of"),
         ({"lidar": None}, "has no lidar"),
         ({"settings": {"reach": 3}}, "no setting 'reach'"),
         ({"settings": {"pixel_m": 0}}, "setting pixel_m = 0"),
@@ -192,6 +144,6 @@ def test_blank_values_are_listed_and_too_few_plots_refused(survey, tmp_path, cap
     options = {"target": "agb_mg_ha", "lidar": survey / "tiles", "columns": {"site": ""}, "cv": "none"}
     summary = mapper.fit(write_rows(tmp_path / "plots.csv", rows), **options, output=tmp_path / "a")
     assert summary.sites == 1
-    assert "have no value, so agb_mg_ha is fitted without them: sim_0004" in caplog.text
+    assert "Plot sim_0004 is left out: it has no value of any target" in caplog.text
     with pytest.raises(InputError, match="needs at least 8"):
         mapper.fit(write_rows(tmp_path / "plots.csv", rows[:8]), **options, output=tmp_path / "b")

@@ -5,28 +5,77 @@ import csv
 import numpy as np
 import pytest
 from clouds import open_product
+from stands import CLEARED_SHARES, cleared_stands, young_stands
 
 import mapper
 from mapper import InputError
+from mapper.api.plot_source import PlotSource
 from mapper.cells.variables import COLUMN
-from mapper.engine.placing import place_plots
-from mapper.engine.plots import measure_plots
-from mapper.field.plots import read_plots
-from mapper.settings import Heights, Settings
-from mapper.storage import Location
+from mapper.settings import Settings
 
 
-def test_vercors_beats_the_log_linear_baseline_and_maps_two_forests(data, tmp_path):
-    fitted = mapper.fit(data / "plots/vercors/plots.csv", target="agb_mg_ha", output=tmp_path / "model")
-    scores = fitted.targets["agb_mg_ha"]["validation"]
-    assert fitted.cell_m == 27
-    assert scores["rmse"] < 48.4
+@pytest.fixture(scope="module")
+def vercors(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vercors")
+    return mapper.fit(data / "plots/vercors/plots.csv", target=["agb_mg_ha", "stems_ha"], cv="site", output=folder)
+
+
+def assert_accurate(scores, highest_rmse):
+    assert scores["rmse"] <= highest_rmse
+    assert abs(scores["relative_bias"]) < 0.03
     assert 0.85 <= scores["coverage"] <= 0.95
+
+
+def test_vercors_is_accurate_at_new_sites_and_maps_two_forests(vercors, data, tmp_path):
+    assert vercors.cell_m == 27
+    assert_accurate(vercors.targets["agb_mg_ha"]["validation"], 39.5)
+    assert_accurate(vercors.targets["stems_ha"]["validation"], 190)
     for name in ("chablais", "bc_strip"):
-        totals = mapper.map(data / "tiles" / name, model=tmp_path / "model", output=tmp_path / name).totals
+        totals = mapper.map(data / "tiles" / name, model=vercors.output, output=tmp_path / name).totals
         product = open_product(tmp_path / name)
         assert 50 < totals.means["agb_mg_ha"] < 400
         assert ((product.agb_mg_ha >= 0) == (product.coverage > 0)).all()
+
+
+def test_cleared_and_young_stands_get_their_share_of_biomass(vercors, data, tmp_path):
+    whole, changed = cleared_stands(data / "plots/vercors", vercors.output, tmp_path, every=3)
+    for share in CLEARED_SHARES:
+        np.testing.assert_allclose(changed[share] / whole, 1 - share, atol=0.1)
+    closed, sparse = young_stands(vercors.output, tmp_path)
+    assert 10 < closed < 35
+    assert 0 < sparse < 5
+
+
+def test_the_vercors_trees_give_back_its_plots(data):
+    folder = data / "plots/vercors"
+    found = mapper.plots(folder / "trees.csv", plots=folder / "plots.csv", min_dbh=7.5).columns
+    published = np.genfromtxt(folder / "plots.csv", delimiter=",", names=True)
+    for name in ("agb_mg_ha", "volume_m3_ha"):
+        np.testing.assert_allclose(found[name], published[name], rtol=1e-3)
+    # The source's own lists and totals disagree on four plots.
+    for name in ("basal_area_m2_ha", "stems_ha"):
+        assert np.isclose(found[name], published[name], rtol=1e-3).sum() >= 92
+
+
+def test_the_amazon_trees_give_back_its_plots_and_chave_its_trees(data):
+    folder = data / "plots/amazon"
+    found = mapper.plots(folder / "trees.csv", plots=folder / "plots.csv").columns
+    with (folder / "plots.csv").open() as file:
+        np.testing.assert_allclose(found["agb_mg_ha"], [float(r["agb_mg_ha"]) for r in csv.DictReader(file)], rtol=2e-3)
+    listed, chave = (
+        mapper.plots(folder / "trees.csv", only={"form": "tree"}, equation=name).columns for name in (None, "chave2014")
+    )
+    np.testing.assert_allclose(chave["agb_mg_ha"], listed["agb_mg_ha"], rtol=2e-3)
+
+
+def test_on_the_danish_test_plots_the_hbm_beats_least_squares(data, tmp_path):
+    options = {"predictors": ["h_*", "IR_", "temp_diff_days"], "split": "split", "model": ["linear", "hbm"]}
+    linear, hbm = mapper.compare(
+        data / "tables/denmark_nfi.csv", target="agb_mg_ha=BMag_ha", output=tmp_path, **options
+    ).rows
+    assert (linear["plots"], round(linear["r2"], 3)) == (914, 0.742)
+    assert hbm["rmse_difference_q95"] < 0
+    assert 0.85 <= hbm["coverage"] <= 0.95
 
 
 def test_a_network_on_vercors_beats_the_random_forest_and_maps(data, tmp_path):
@@ -42,15 +91,17 @@ def test_a_network_on_vercors_beats_the_random_forest_and_maps(data, tmp_path):
 
 def test_amazon_plots_in_four_crss_agree_with_the_published_table_and_fit(data, tmp_path):
     table = data / "plots/amazon/plots.csv"
-    plots, _ = read_plots(Location.of(table), {}, {})
-    placed = place_plots(plots, [], None, Settings(), Heights.RAW)
-    measured = measure_plots(plots, placed, Settings(), Heights.RAW, workers=1, listener=None)
+    source = PlotSource.of(table, None, None, None, None, None, "raw", 1, None)
+    found, _ = source.scan(source.read({}), Settings(), variables=True)
+    plots, placed, measured = found.plots, found.placed, found.measured
     with (data / "tables/amazon_metrics.csv").open() as file:
         published = {row["plot_id"]: float(row["h_p95"]) for row in csv.DictReader(file)}
     assert len({plot.crs for plot in placed}) == 4
     errors = measured.variables[:, COLUMN["H95"]] - [published[plot.id] for plot in plots]
     assert np.median(np.abs(errors)) < 0.05
-    assert mapper.fit(table, target="agb_mg_ha", cv="none", output=tmp_path).sites == 10
+    scores = mapper.fit(table, target="agb_mg_ha", output=tmp_path).targets["agb_mg_ha"]["validation"]
+    assert (scores["plots"], scores["design"]) == (143, "10 folds of whole sites")
+    assert_accurate(scores, 70.5)
 
 
 def test_one_site_of_eucalyptus_maps_its_farm(data, tmp_path, caplog):

@@ -37,6 +37,10 @@ def inside(cloud, box):
     return cloud[(cloud["x"] >= box[0]) & (cloud["x"] < box[2]) & (cloud["y"] >= box[1]) & (cloud["y"] < box[3])]
 
 
+def measure_outline(cloud, outline):
+    return cloud.inside(outline).measure_whole(outline, cloud.coverage(outline))
+
+
 def test_there_are_26_regular_variables_and_90_textures():
     assert (len(REGULAR), len(TEXTURES), len(set(NAMES))) == (26, 90, len(NAMES))
 
@@ -73,17 +77,17 @@ def test_circles_and_polygons_equal_the_reference():
     prepared = prepare(cloud)
     circle = Circle(AREA.x0 + 60_300, AREA.y0 + 41_700, 15_000)
     in_circle = np.hypot(cloud["x"] - circle.x_mm, cloud["y"] - circle.y_mm) <= 15_000
-    assert_matches_reference(prepared.measure_outline(circle).variables[0], cloud[in_circle])
+    assert_matches_reference(measure_outline(prepared, circle).variables[0], cloud[in_circle])
     diamond = shapely.Point(X0 + 55.0004, Y0 + 50).buffer(22, quad_segs=1)
     in_diamond = np.abs(cloud["x"] - AREA.x0 - 55_000.4) + np.abs(cloud["y"] - AREA.y0 - 50_000) < 22_000
-    measured = prepared.measure_outline(Polygon(diamond))
+    measured = measure_outline(prepared, Polygon(diamond))
     assert_matches_reference(measured.variables[0], cloud[in_diamond])
     assert measured.density_per_m2[0] == pytest.approx(in_diamond.sum() / diamond.area)
 
 
 def test_a_square_plot_equals_the_cell_under_it():
     prepared = Cloud.prepare([as_points(forest(3, density=10, step_mm=500))], AREA, Settings(), Heights.RAW)
-    plot = prepared.measure_outline(Polygon(shapely.box(X0 + 40, Y0 + 20, X0 + 60, Y0 + 40)))
+    plot = measure_outline(prepared, Polygon(shapely.box(X0 + 40, Y0 + 20, X0 + 60, Y0 + 40)))
     cell = prepared.measure_boxes(np.array([Box(40_000, 20_000, 60_000, 40_000).shift(AREA.x0, AREA.y0)]))
     np.testing.assert_equal(vars(plot), vars(cell))
 

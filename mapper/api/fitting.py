@@ -1,22 +1,22 @@
 """`mapper fit`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from mapper.api.evaluation import FILES
+from mapper.api.field_data import LeftOut, target_columns
 from mapper.api.options import Sources, as_list, check_run
-from mapper.api.plot_tables import HELD_OUT, FieldData, target_columns
+from mapper.api.plot_source import PlotSource
+from mapper.api.screening import Screening
+from mapper.api.study import Study, Validation, check_options
 from mapper.api.training import NetworkFit
-from mapper.engine.placing import place_plots
-from mapper.engine.plots import measure_plots
-from mapper.errors import InputError, choices
-from mapper.field.plots import read_plots
-from mapper.models.model import KINDS, Card, Model, claim_model_folder
+from mapper.models.kinds import NETWORKS, check_kind
+from mapper.models.model import TRAINING_FOLDER, claim_model_folder
 from mapper.models.network.devices import choose_device
-from mapper.models.regression.predictors import has_canopy
-from mapper.models.validation import make_folds
+from mapper.models.regression.options import Names, Recipe, Schedule
 from mapper.progress import Listener
-from mapper.settings import Heights, Settings
+from mapper.settings import Settings
 from mapper.storage import Location, PathLike
 
 
@@ -24,10 +24,11 @@ from mapper.storage import Location, PathLike
 class FitSummary:
     output: str
     sites: int
-    cell_m: int
-    """The default cell size of its maps."""
+    cell_m: int | None
+    """The default cell size of its maps; None for a model of a table."""
     targets: dict[str, dict[str, Any]]
-    """For each target: `plots`, `validation` or None, and the HBM's `convergence` or a network's best `epoch`."""
+    """For each target: `plots`, `validation` or None, and what its kind has to tell, as in docs/outputs.md."""
+    left_out: tuple[LeftOut, ...]
 
 
 def fit(
@@ -36,9 +37,19 @@ def fit(
     target: str | Iterable[str],
     output: PathLike,
     lidar: Sources | None = None,
+    predictors: str | Iterable[str] | None = None,
     model: str = "hbm",
+    variables: Names | None = None,
+    fixed: Mapping[str, Names] | None = None,
+    varying: Mapping[str, Names] | None = None,
+    sampler: Mapping[str, object] | None = None,
     cv: str | int = "auto",
+    split: str | None = None,
+    by: str | Iterable[str] | None = None,
     columns: Mapping[str, str] | None = None,
+    fill: Mapping[str, object] | None = None,
+    units: Mapping[str, str] | None = None,
+    screening: Mapping[str, object] | None = None,
     settings: Mapping[str, object] | None = None,
     training: Mapping[str, object] | None = None,
     init: PathLike | None = None,
@@ -51,62 +62,29 @@ def fit(
     overwrite: bool = False,
     progress: Listener | None = None,
 ) -> FitSummary:
-    """Fit a model of each target on field plots, validate it, and save it in the folder `output`.
+    """Fit a model of each target on field plots, validate it, and save it with its report in the folder `output`.
 
     A target is a column's name, or `name=column`. Calling it again resumes a network's unfinished training.
     docs/commands.md describes the options.
     """
     check_run(workers, seed)
-    model = check_kind(model)
-    chosen, kind, folder = Settings.parse(settings), Heights.parse(heights), Location.of(output)
-    if model == "hbm" and (training or init is not None or pretrain):
-        raise InputError("--training, --init and --pretrain are for networks. Name one with --model.")
-    device = choose_device(device, for_network=model != "hbm")
-    table, values = read_plots(Location.of(plots), target_columns(as_list(target)), columns or {})
-    if model == "hbm":
-        data = FieldData(table, place_plots(table, as_list(lidar), source_crs, chosen, kind), values)
-        card = _fit_hbm(data, chosen, kind, cv, folder, seed, workers, overwrite, progress)
+    kind, targets, folder = check_kind(model), target_columns(as_list(target)), Location.of(output)
+    of_regression = {"predictors": predictors, "variables": variables, "fixed": fixed, "varying": varying}
+    check_options([kind], targets, of_regression | {"training": training, "init": init, "pretrain": pretrain})
+    chosen, device = Settings.parse(settings), choose_device(device, for_network=kind in NETWORKS)
+    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
+    validation = Validation(cv, split, as_list(by), Screening.parse(screening), seed)
+    data = source.read(targets, as_list(predictors), as_list(split))
+    validation.check(data)
+    if kind in NETWORKS:
+        network = NetworkFit.of(kind, training, init, pretrain, chosen, source, device, seed)
+        claim_model_folder(folder, FILES, overwrite=overwrite)
+        study = Study.prepare(source, data, chosen, validation, variables=False, network=network)
+        card, _ = study.fit_network(network, folder)
+        (folder / TRAINING_FOLDER).remove()
     else:
-        network = NetworkFit.of(model, training, init, pretrain, chosen, kind, device, seed, workers, progress)
-        placed = place_plots(table, as_list(lidar), source_crs, chosen, kind, circles=True)
-        card = network.run(FieldData(table, placed, values), cv, folder, overwrite=overwrite)
-    return FitSummary(str(folder), len(card.sites.names), card.footprint_m, card.fit)
-
-
-def check_kind(kind: str) -> str:
-    if kind.lower() not in KINDS:
-        raise InputError(f"There is no kind of model {kind!r}. {choices(kind, KINDS)}")
-    return kind.lower()
-
-
-def _fit_hbm(
-    data: FieldData,
-    settings: Settings,
-    heights: Heights,
-    cv: str | int,
-    folder: Location,
-    seed: int,
-    workers: int | None,
-    overwrite: bool,
-    listener: Listener | None,
-) -> Card:
-    folds = make_folds(cv, data.site_numbers, data.places, seed)
-    claim_model_folder(folder, [HELD_OUT], overwrite=overwrite)
-    measured = measure_plots(data.plots, data.placed, settings, heights, workers=workers, listener=listener)
-    data.warn_of_unused(has_canopy(measured.variables))
-
-    from mapper.models.regression.fitting import fit_targets  # PyMC takes seconds to load
-
-    fits = fit_targets(data.values, measured, data.site_numbers, folds, seed=seed, listener=listener)
-    card = data.card(
-        "hbm",
-        settings,
-        measured,
-        {
-            t: {"plots": f.plots, "convergence": asdict(f.convergence), "validation": f.scores and asdict(f.scores)}
-            for t, f in fits.items()
-        },
-    )
-    Model(card, {t: f.posterior for t, f in fits.items()}).save(folder)
-    data.write_held_out(folder, {t: f.held_out for t, f in fits.items()}, folds)
-    return card
+        recipe = Recipe.of(kind, data.predictors, variables, fixed, varying, Schedule.parse(sampler))
+        claim_model_folder(folder, FILES, overwrite=overwrite)
+        study = Study.prepare(source, data, chosen, validation, variables=True, network=None)
+        card, _ = study.fit_regression(recipe, folder)
+    return FitSummary(str(folder), len(card.sites.names), card.footprint_m, card.fit, study.data.left_out)

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from mapper.api.evaluation import FILES
+from mapper.api.field_data import UNNAMED_SITE, target_columns
 from mapper.api.options import as_list
-from mapper.api.plot_tables import HELD_OUT, UNNAMED_SITE, target_columns
 from mapper.errors import InputError
 from mapper.models.model import Card, Model, claim_model_folder
 from mapper.models.network.card import NetworkCard
 from mapper.models.network.devices import require_torch
 from mapper.models.network.samples import Footprint
 from mapper.models.sites import Sites
+from mapper.models.target import TargetModel
 from mapper.progress import Listener, Stage
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
@@ -53,7 +55,7 @@ def import_checkpoint(
         raise InputError(f"{file} is not a file. Check the path.")
     if file.fs.size(file.path) > LARGEST_CHECKPOINT_GB * 10**9:
         raise InputError(f"{file} is over {LARGEST_CHECKPOINT_GB} GB. Save the network's state_dict() alone.")
-    claim_model_folder(folder, [HELD_OUT], overwrite=overwrite)
+    claim_model_folder(folder, FILES, overwrite=overwrite)
     stage = Stage(progress, "Converting", 1, "checkpoints")
     from mapper.models.network import foreign, weights
 
@@ -71,8 +73,9 @@ def import_checkpoint(
         sites=Sites(names=(UNNAMED_SITE,), plot_sites=(), plot_lonlat=()),
         network=NetworkCard(design=network.design, footprint=footprint, domain=None),
     )
-    Model(card).save(folder, weights.to_bytes(network))
-    (folder / HELD_OUT).remove()
+    Model(card, dict.fromkeys(targets, TargetModel())).save(folder, weights.to_bytes(network))
+    for name in FILES:
+        (folder / name).remove()
     stage.advance()
     return ImportSummary(str(folder), kind, entry, sum(p.numel() for p in network.parameters()), targets)
 

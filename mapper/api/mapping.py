@@ -121,11 +121,17 @@ def _coordinates_mm(option: str, values: Sequence[float], count: int) -> list[in
 
 
 def _layout(cell_m: float | None, origin_m: Sequence[float], model: Model | None, settings: Settings) -> Layout:
+    if model and model.card.predictors:
+        raise InputError(
+            f"The model in {model.folder} was fitted on a table's own predictors, which mapper cannot compute from "
+            "lidar. Use it with `mapper predict`, or fit on the plots' lidar."
+        )
+    footprint_m = model.card.footprint_m if model else None
     if cell_m is None:
-        cell_m = model.card.footprint_m if model else DEFAULT_CELL_M
+        cell_m = footprint_m or DEFAULT_CELL_M
     check_cell(cell_m)
     cell_mm = to_mm(cell_m)
-    side_mm = to_mm(model.card.footprint_m) if model else cell_mm
+    side_mm = to_mm(footprint_m) if footprint_m else cell_mm
     if cell_m < settings.pixel_m:
         raise InputError(f"--cell must be at least the setting pixel_m, which is {settings.pixel_m:g}.")
     x_mm, y_mm = _coordinates_mm("--origin", origin_m, 2)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 
 from mapper.errors import InputError
-from mapper.storage import PathLike
+from mapper.storage import Location, PathLike
 
 Sources = PathLike | Iterable[PathLike]
 SMALLEST_CELL_M, LARGEST_CELL_M = 1, 500
@@ -32,3 +32,14 @@ def check_cell(cell_m: float) -> None:
     check_range("--cell", cell_m, SMALLEST_CELL_M, LARGEST_CELL_M)
     if not math.isclose(cell_m, round(cell_m, 3), abs_tol=1e-9):
         raise InputError(f"--cell must be a whole number of millimetres, such as {cell_m:.3f}.")
+
+
+def claim_table(file: Location, sources: Iterable[Location], *, overwrite: bool) -> Location:
+    if file.is_folder() or file.resolve() in [source.resolve() for source in sources]:
+        raise InputError(f"{file} is a folder or an input table. Name a new CSV file as the output.")
+    if file.name.lower().endswith((".xlsx", ".xls", ".gpkg", ".shp", ".geojson")):
+        raise InputError(f"{file} would hold CSV text. Give it the ending .csv.")
+    if file.exists() and not overwrite:
+        raise InputError(f"{file} exists. Add --overwrite to replace it, or choose another output.")
+    file.parent.require_writable()
+    return file

@@ -8,34 +8,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper.api.evaluation import FILES, Evaluation, check_by
+from mapper.api.field_data import FieldData, LeftOut, target_columns
 from mapper.api.networks import check_datum, warn_of_uncalibrated
-from mapper.api.options import Sources, as_list, check_run
-from mapper.api.plot_tables import HELD_OUT, FieldData, target_columns
+from mapper.api.options import Sources, as_list, check_run, claim_table
+from mapper.api.plot_source import PlotSource
+from mapper.api.screening import Screening, check_biomass_unit
 from mapper.cells.measurements import Measurements
 from mapper.engine.cluster import core_count
-from mapper.engine.placing import place_plots
-from mapper.engine.plots import check_plots, cut_plots, measure_plots
 from mapper.errors import InputError, choices, listing
-from mapper.field.plots import read_plots
+from mapper.field.formats import table_location
+from mapper.field.plots import plot_ids
 from mapper.field.table import write_table
 from mapper.models import calibration
+from mapper.models.folds import Folds, make_folds
 from mapper.models.model import Model, claim_model_folder
 from mapper.models.network.devices import choose_device
-from mapper.models.validation import make_folds, score
+from mapper.models.network.samples import Footprint
 from mapper.progress import Listener, Stage
 from mapper.quality import Quality
-from mapper.settings import Heights
 from mapper.storage import Location, PathLike
 
+_MARK = ".mapper-validation"
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ValidationSummary:
     targets: dict[str, dict[str, Any]]
-    """For each target: `plots`, the `validation` scores, and those after `calibration` or None."""
+    """For each target: `plots`, the `validation` scores, the same `by` group, and those after `calibration` or None."""
     output: str | None
-    """The folder of the calibrated model."""
+    """The folder of the report, and of the calibrated model."""
+    left_out: tuple[LeftOut, ...]
 
 
 def predict(
@@ -45,6 +49,8 @@ def predict(
     output: PathLike | None = None,
     lidar: Sources | None = None,
     columns: Mapping[str, str] | None = None,
+    fill: Mapping[str, object] | None = None,
+    units: Mapping[str, str] | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
     device: str = "auto",
@@ -53,20 +59,30 @@ def predict(
     overwrite: bool = False,
     progress: Listener | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """Predict a model's targets at plots. Returns the table's columns, and writes it as CSV to `output`."""
+    """Predict a model's targets at plots. Returns the table's columns, and writes it as CSV to `output`.
+
+    A plot with no lidar keeps its row, with blanks and the flag for no data.
+    """
     check_run(workers, seed)
-    fitted, kind, source = Model.load(Location.of(model)), Heights.parse(heights), Location.of(plots)
+    fitted = Model.load(Location.of(model))
+    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
     device = choose_device(device, for_network=fitted.card.network is not None)
-    file = None if output is None else _claim_table(Location.of(output), source, overwrite=overwrite)
-    data = _read(fitted, source, {}, columns, lidar, source_crs, kind)
-    measured = _measure(fitted, data, kind, device, workers, progress)
+    file = None if output is None else claim_table(Location.of(output), table_location(plots)[:1], overwrite=overwrite)
+    data, measured = _measure(fitted, source, source.read({}, fitted.card.predictors), device, Screening())
     warn_of_uncalibrated(fitted)
-    result: dict[str, NDArray[Any]] = {"plot_id": np.array([plot.id for plot in data.plots])}
+    found: dict[str, NDArray[Any]] = {}
     quality = measured.quality.copy()
     for target, prediction in fitted.predict(measured, _plot_sites(fitted, data), seed).items():
-        result |= prediction.columns(target)
+        found |= prediction.columns(target)
         quality[prediction.extrapolated] |= Quality.EXTRAPOLATED.value
-    result |= {"quality": quality, "coverage": measured.coverage, "point_density": measured.density_per_m2}
+    found |= {"quality": quality, "coverage": measured.coverage, "point_density": measured.density_per_m2}
+    for flag in Quality:
+        data.warn(quality & flag.value > 0, f"are flagged {flag.label}")
+    result = {"plot_id": np.array(plot_ids(data.table))}
+    for name, column in found.items():
+        blank = {"quality": Quality.NO_DATA.value, "coverage": 0}.get(name, np.nan)
+        result[name] = np.full(len(data.table.rows), blank, column.dtype)
+        result[name][data.rows] = column
     if file:
         write_table(file, list(result), zip(*result.values(), strict=True))
     return result
@@ -78,9 +94,13 @@ def validate(
     model: PathLike,
     target: str | Iterable[str] | None = None,
     calibrate: bool = False,
+    by: str | Iterable[str] | None = None,
+    screening: Mapping[str, object] | None = None,
     output: PathLike | None = None,
     lidar: Sources | None = None,
     columns: Mapping[str, str] | None = None,
+    fill: Mapping[str, object] | None = None,
+    units: Mapping[str, str] | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
     device: str = "auto",
@@ -89,122 +109,131 @@ def validate(
     overwrite: bool = False,
     progress: Listener | None = None,
 ) -> ValidationSummary:
-    """Score a model on plots that it has not seen. With `calibrate`, save a copy that is calibrated on them."""
+    """Score a model on plots that it has not seen, and write the report to the folder `output`.
+
+    With `calibrate`, that folder also gets a copy of the model that is calibrated on them.
+    """
     check_run(workers, seed)
-    if calibrate != (output is not None):
-        raise InputError("--calibrate and --output go together: the output is the folder of the calibrated model.")
-    fitted, kind = Model.load(Location.of(model)), Heights.parse(heights)
+    if calibrate and output is None:
+        raise InputError("--calibrate needs --output, the folder of the calibrated model.")
+    fitted, limits = Model.load(Location.of(model)), Screening.parse(screening)
+    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
     device = choose_device(device, for_network=fitted.card.network is not None)
     wanted = target_columns(as_list(target) or fitted.targets)
     for name in wanted:
         if name not in fitted.targets:
             raise InputError(f"The model has no target {name!r}. {choices(name, fitted.targets)}")
     folder = None if output is None else Location.of(output)
-    if folder:
-        claim_model_folder(folder, [HELD_OUT], overwrite=overwrite)
-    data = _independent(fitted, _read(fitted, Location.of(plots), wanted, columns, lidar, source_crs, kind))
-    measured = _measure(fitted, data, kind, device, workers, progress)
+    if folder and calibrate:
+        claim_model_folder(folder, FILES, overwrite=overwrite)
+    elif folder:
+        _claim_report_folder(folder, overwrite=overwrite)
+    data = source.read(wanted, fitted.card.predictors)
+    check_by(data, as_list(by))
+    every, measured = _measure(fitted, source, data, device, limits)
+    data = _independent(fitted, limits.screen(every, measured, limits.validation_years))
+    measured = measured[np.isin(every.rows, data.rows)]
+    check_biomass_unit(data)
 
     predictions = fitted.predict(measured, _plot_sites(fitted, data), seed)
-    results = {}
+    folds = Folds.rotating("independent plots", np.zeros(len(data.plots), np.int64))
+    evaluation = Evaluation(data, folds, {name: predictions[name].interval for name in wanted}, as_list(by))
+    results: dict[str, dict[str, Any]] = {}
     for name, observed in data.values.items():
-        found = np.array([predictions[name].mean, predictions[name].q05, predictions[name].q95], np.float64)
-        scores = asdict(score("independent plots", observed, found))
-        results[name] = {"plots": int(np.isfinite(observed).sum()), "validation": scores, "calibration": None}
-    if folder:
-        _save_calibrated(fitted, data, measured, results, folder, seed)
-    return ValidationSummary(results, str(folder) if folder else None)
+        if not (scores := evaluation.overall(name)):
+            raise InputError(f"No plot that is left has a value of {name}. Name the other targets with --target.")
+        groups = {c: {g: asdict(s) for g, s in found.items()} for c, found in evaluation.breakdown(name).items()}
+        results[name] = {
+            "plots": int(np.isfinite(observed).sum()),
+            "validation": scores,
+            "by": groups,
+            "calibration": None,
+        }
+    if folder and calibrate:
+        calibrated = _save_calibrated(fitted, evaluation, measured, folder, seed)
+        results = {name: result | {"calibration": calibrated.overall(name)} for name, result in results.items()}
+    elif folder:
+        (folder / _MARK).write_bytes(b"")
+        evaluation.write(folder, f"Model {fitted.card.kind} on independent plots", fitted.card.fit)
+    return ValidationSummary(results, str(folder) if folder else None, data.left_out)
 
 
-def _read(
-    model: Model,
-    table: Location,
-    targets: Mapping[str, str],
-    columns: Mapping[str, str] | None,
-    lidar: Sources | None,
-    source_crs: str | None,
-    heights: Heights,
-) -> FieldData:
-    plots, values = read_plots(table, targets, columns or {})
-    radius_m = model.card.network.footprint.radius_m if model.card.network else None
-    settings, circles = model.card.settings, radius_m is not None
-    placed = place_plots(plots, as_list(lidar), source_crs, settings, heights, circles=circles, radius_m=radius_m)
-    return FieldData(plots, placed, values)
+def _claim_report_folder(folder: Location, *, overwrite: bool) -> None:
+    folder.require_writable()
+    if taken := [folder / name for name in FILES if (folder / name).exists()]:
+        if not (folder / _MARK).exists():
+            raise InputError(f"{taken[0]} is not from `mapper validate`, so it stays. Choose another output.")
+        if not overwrite:
+            raise InputError(f"{folder} already holds a report. Add --overwrite, or choose another output.")
 
 
 def _measure(
-    model: Model, data: FieldData, heights: Heights, device: str, workers: int | None, listener: Listener | None
-) -> Measurements:
-    settings, network = model.card.settings, model.card.network
+    model: Model, source: PlotSource, data: FieldData, device: str, screening: Screening
+) -> tuple[FieldData, Measurements]:
+    network = model.card.network
+
+    def footprint(placed: FieldData) -> Footprint:
+        assert network
+        check_datum(model, placed.files, source.heights)
+        return network.footprint
+
+    if not data.predictors:
+        data, _ = source.scan(
+            data,
+            model.card.settings,
+            variables=network is None,
+            footprint_of=footprint if network else None,
+            least_coverage=screening.least_coverage,
+        )
     if network is None:
-        return measure_plots(data.plots, data.placed, settings, heights, workers=workers, listener=listener)
-    check_datum(model, data.files, heights)
-    as_heights = network.footprint.reads_heights
-    cutouts = cut_plots(data.placed, settings, heights, as_heights=as_heights, workers=workers, listener=listener)
-    estimate = model.network_on(device, core_count(workers))
-    measured = estimate(Stage(listener, "Predicting", len(cutouts), "plots").counting(cutouts))
-    check_plots(data.plots, measured, settings)
-    return measured
+        return data, data.measured
+    stage = Stage(source.listener, "Predicting", len(data.scans), "plots")
+    cutouts = stage.counting(scan.cutout for scan in data.scans if scan.cutout)
+    return data, model.network_on(device, core_count(source.workers))(cutouts)
 
 
 def _independent(model: Model, data: FieldData) -> FieldData:
-    seen = model.card.has_seen(data.lonlat)
+    card = model.card
+    seen = np.isin(data.row_digests, card.seen_rows) if card.predictors else card.has_seen(data.lonlat)
     if seen.all():
         raise InputError(
             "The model has learnt from every one of these plots, so they would flatter it. Give other plots."
         )
-    data.warn(seen, "are where the model's own plots were, and are left out")
-    data = data[~seen]
-    for target, column in data.values.items():
-        if np.isnan(column).all():
-            raise InputError(f"No plot has a value of {target}. Name the targets that they do have with --target.")
-    return data
+    return data.without(np.where(seen, "is where one of the model's own plots was", ""))
 
 
 def _save_calibrated(
-    model: Model,
-    data: FieldData,
-    measured: Measurements,
-    results: dict[str, dict[str, Any]],
-    folder: Location,
-    seed: int,
-) -> None:
-    """Adds to `results` the scores of a calibration that is made without each fold in turn."""
-    sites, card = data.site_numbers, model.card
-    folds = make_folds("auto", sites, data.places, seed)
-    assert folds
-    calibrations, held_out = dict(model.calibrations), {}
+    model: Model, before: Evaluation, measured: Measurements, folder: Location, seed: int
+) -> Evaluation:
+    """Returns the results of a calibration that is made without each fold in turn."""
+    data, card = before.data, model.card
+    sites, folds = data.grouping.sites, make_folds("auto", data.grouping, seed)
+    parts, held_out = dict(model.parts), {}
     for target, observed in data.values.items():
-        estimates, _ = model.estimates(measured, target)
+        estimates, _ = parts[target].estimates(measured, model.targets.index(target))
         if not calibration.can_calibrate(estimates, observed):
             raise InputError(
                 f"Calibrating {target} needs {calibration.FEWEST_PLOTS} wooded plots with a value. Add plots."
             )
-        calibrations[target] = calibration.calibrate(estimates, observed, sites, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        parts[target] = replace(parts[target], calibration=calibration.calibrate(estimates, observed, sites, rng))
         held_out[target] = calibration.cross_calibrated(measured, estimates, observed, sites, folds.of_plot, seed)
-        results[target]["calibration"] = asdict(score(f"calibrated, {folds.design}", observed, held_out[target]))
+    after = replace(before, folds=replace(folds, design=f"calibrated, {folds.design}"), held_out=held_out)
     if len(data.sites.names) == 1:
         _log.warning("The plots are at one site, so the intervals leave out how other sites differ.")
-    calibrated = replace(model, calibrations=calibrations)
+    calibrated = replace(model, parts=parts)
     # These plots set the distance over which cells share an effect, unless some target still has its own sites.
     kept, other = (card.sites, data.sites) if calibrated.has_site_effects else (data.sites, card.sites)
+    facts = {t: {"plots": int(np.isfinite(v).sum()), "validation": after.overall(t)} for t, v in data.values.items()}
     changes = {
-        "calibrated": tuple(target for target in model.targets if target in calibrations),
-        "fit": card.fit | {t: {"plots": r["plots"], "validation": r["calibration"]} for t, r in results.items()},
+        "fit": card.fit | facts,
         "sites": kept,
         "earlier_lonlat": card.earlier_lonlat + other.plot_lonlat,
+        "seen_rows": card.seen_rows + data.row_digests,
     }
     replace(calibrated, card=card.model_copy(update=changes)).save(folder, model.read_weights())
-    data.write_held_out(folder, held_out, folds)
-
-
-def _claim_table(file: Location, source: Location, *, overwrite: bool) -> Location:
-    if file.is_folder() or file.resolve() == source.resolve():
-        raise InputError(f"{file} is a folder or the plot table itself. Name a new CSV file as the output.")
-    if file.exists() and not overwrite:
-        raise InputError(f"{file} exists. Add --overwrite to replace it, or choose another output.")
-    file.parent.require_writable()
-    return file
+    after.write(folder, f"Model {card.kind}, calibrated", facts)
+    return after
 
 
 def _plot_sites(model: Model, data: FieldData) -> NDArray[np.int64]:
@@ -215,5 +244,7 @@ def _plot_sites(model: Model, data: FieldData) -> NDArray[np.int64]:
         if new and len(sites.names) > 1 and model.has_site_effects:
             _log.warning(f"The model has no plots at {listing(new)}, so intervals there allow for a new site.")
         return np.array([sites.number_or_group(plot.site) for plot in plots])
+    if not data.placed:
+        return np.full(len(plots), -1)
     maps = {plot_crs: model.site_map(plot_crs, {}) for plot_crs in {plot.crs for plot in data.placed}}
     return np.concatenate([maps[plot.crs].assign(plot.centre_m)[0] for plot in data.placed])

@@ -7,12 +7,13 @@ import numpy as np
 import rasterio
 from numpy.typing import NDArray
 
-from mapper.api.fitting import FitSummary, check_kind, fit
+from mapper.api.fitting import FitSummary, fit
 from mapper.api.mapping import map as map_survey
 from mapper.api.options import check_cell, check_range, check_run
 from mapper.engine.summary import RunSummary
 from mapper.errors import InputError
 from mapper.grid import Box
+from mapper.models.kinds import NETWORKS, check_kind
 from mapper.models.network.devices import choose_device
 from mapper.products.cog import write_cog
 from mapper.products.layers import target_layer
@@ -117,7 +118,7 @@ def demo(
 
     An earlier demo in the same folder is replaced.
     """
-    choose_device(device, for_network=check_kind(model) != "hbm")
+    choose_device(device, for_network=check_kind(model) in NETWORKS)
     check_run(workers, seed)
     folder = Location.of(output)
     forest, fitted, product, picture = (folder / name for name in ("forest", "model", "map", "comparison.png"))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mapper.cells.cutouts import Cutout, cut_circle
 from mapper.cells.footprints import Outline, halo
-from mapper.cells.ground import heights_above_ground
+from mapper.cells.ground import NO_HEIGHT, heights_above_ground
 from mapper.cells.measurements import Measurements
 from mapper.cells.metrics import footprint_variables
 from mapper.cells.pixels import PixelIndex, index_points
@@ -52,21 +52,35 @@ class Cloud:
             area_m2=(boxes_mm[:, 2:] - boxes_mm[:, :2]).prod(axis=1) / MM_PER_M**2,
         )
 
-    def measure_outline(self, outline: Outline) -> Measurements:
-        """Measure a circle or a polygon, as the rectangle around it with the points outside it removed."""
+    def inside(self, outline: Outline) -> "Cloud":
+        """Without the points outside a circle or a polygon."""
         index, frame = self.index, self.index.points.box_mm
         records = index.points.records
         inside = outline.holds(records["x"] + np.int64(frame.x0), records["y"] + np.int64(frame.y0))
         starts = np.r_[0, inside.cumsum()].astype(np.uint32)[index.starts]
         cut = replace(index, points=Points(records[inside], frame), starts=starts)
+        return Cloud(cut, self.heights_mm[inside], self.settings)
+
+    def coverage(self, outline: Outline) -> float:
+        index, frame = self.index, self.index.points.box_mm
         y_mm, x_mm = np.indices(index.shape) * index.pixel_mm + index.pixel_mm // 2
         scanned = self._scan[outline.holds(x_mm + frame.x0, y_mm + frame.y0)]
+        return float(scanned.sum() / max(scanned.size, 1))
+
+    def measure_whole(self, outline: Outline, coverage: float) -> Measurements:
+        """Measure the cloud that `inside` leaves of an outline, as the rectangle around that."""
         box_mm = self._local(np.array([outline.box_mm]))
         return Measurements.of(
-            *footprint_variables(cut, self.heights_mm[inside], box_mm, self.settings),
-            coverage=np.array([scanned.sum() / max(scanned.size, 1)]),
+            *footprint_variables(self.index, self.heights_mm, box_mm, self.settings),
+            coverage=np.array([coverage]),
             area_m2=np.array([outline.area_m2]),
         )
+
+    @property
+    def top_m(self) -> float:
+        """The height of the highest point, or NaN if none has a height."""
+        known = self.heights_mm[self.heights_mm != NO_HEIGHT]
+        return float(known.max()) / MM_PER_M if len(known) else np.nan
 
     def cut_circles(self, centres_mm: NDArray[np.int64], radius_mm: int, *, heights: bool) -> Iterator[Cutout]:
         """The points around each of (n, 2) centres, with their heights or else their z as it is."""

@@ -48,6 +48,13 @@ class Measurements:
         return cls(variables, *columns, np.empty((len(variables), 0), np.float32))
 
     @classmethod
+    def given(cls, variables: NDArray[np.float32]) -> "Measurements":
+        """Of plots whose variables come from a table."""
+        count = len(variables)
+        unknown, clean = np.full(count, np.nan, np.float32), np.zeros(count, np.uint16)
+        return cls(variables, np.ones(count, np.float32), unknown, clean, np.empty((count, 0), np.float32))
+
+    @classmethod
     def join(cls, parts: Sequence["Measurements"]) -> "Measurements":
         return cls(*(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)))
 

@@ -9,8 +9,14 @@ import typer
 from mapper.errors import InputError, choices
 from mapper.toml import read_toml
 
-_LIST_OPTIONS = ("--lidar", "--target", "--pretrain")
-_TABLE_OPTIONS = ("settings", "columns", "training")
+_LIST_OPTIONS = ("--lidar", "--target", "--pretrain", "--predictors", "--by")
+_LISTS_OF_COMPARE = ("--model", "--variables")
+# Their Python keywords, and their flags.
+_TABLE_OPTIONS = {
+    name: f"--{name}" for name in ("training", "fill", "fixed", "varying", "sampler", "screening", "only")
+}
+_TABLE_OPTIONS |= {f"{name}s": f"--{name}" for name in ("setting", "column", "unit", "subplot")}
+_SECTIONS = ("fit", "compare")
 
 
 def spread_lists(arguments: Sequence[str]) -> list[str]:
@@ -20,10 +26,10 @@ def spread_lists(arguments: Sequence[str]) -> list[str]:
     ['--lidar', 'a', '--lidar', 'b', '-o', 'c']
     """
     spread: list[str] = []
-    option = None
+    option, lists = None, _LIST_OPTIONS + _LISTS_OF_COMPARE * ("compare" in arguments[:1])
     for argument in arguments:
         if argument.startswith("-"):
-            option = argument if argument in _LIST_OPTIONS else None
+            option = argument if argument in lists else None
         elif option and spread[-1] != option:
             spread.append(option)
         spread.append(argument)
@@ -46,6 +52,8 @@ def load_config(context: typer.Context, file: Path | None) -> None:
     if file is None:
         return
     values = read_toml(file, "model = 'hbm'")
+    sections = {name: values.pop(name) for name in _SECTIONS if isinstance(values.get(name), dict)}
+    values |= sections.get(str(context.info_name), {})
     options = {option.name: option for option in context.command.params if option.name and option.name != "config"}
     defaults: dict[str, Any] = {}
     for written, value in values.items():
@@ -61,7 +69,7 @@ def load_config(context: typer.Context, file: Path | None) -> None:
                 raise InputError(f"{file}: {written} takes a value, not a table.")
         elif options[name].multiple or options[name].nargs != 1:
             defaults[name] = [_text(entry) for entry in (value if isinstance(value, list) else [value])]
-        elif isinstance(value, list):
+        elif isinstance(value, list) and name != "variables":
             raise InputError(f"{file}: {written} takes one value, not a list.")
         else:
             defaults[name] = _text(value)
@@ -76,7 +84,7 @@ def _text(value: object) -> str:
 def api_options(context: typer.Context) -> dict[str, Any]:
     """The command's options as keywords of the Python function of the same name."""
     options = {name: value for name, value in context.params.items() if name != "config" and value not in (None, ())}
-    for name in _TABLE_OPTIONS:
+    for name, flag in _TABLE_OPTIONS.items():
         if name in context.params:
-            options[name] = pairs(f"--{name.removesuffix('s')}", [*context.meta.get(name, ()), *options.get(name, ())])
+            options[name] = pairs(flag, [*context.meta.get(name, ()), *options.get(name, ())])
     return options

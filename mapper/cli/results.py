@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sized
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from mapper.errors import listing
+
 if TYPE_CHECKING:
+    from mapper.api.comparing import Comparison
     from mapper.api.fitting import FitSummary
     from mapper.api.importing import ImportSummary
     from mapper.api.predicting import ValidationSummary
     from mapper.api.simulating import DemoSummary, Simulation
+    from mapper.api.tree_lists import PlotValues
     from mapper.engine.summary import RunSummary
 
 _SITE_SOURCES = {"given": "as given", "near_plots": "of the plots' own site", "population": "as for a new site"}
+_MOST_GROUPS = 15
+_STYLES = {
+    ("r2", ".3f"): "R²",
+    ("rmse", ",.1f"): "RMSE",
+    ("relative_rmse", ".1%"): "rRMSE",
+    ("mape", ".1%"): "MAPE",
+    ("bias", "+,.1f"): "bias",
+    ("coverage", ".0%"): "inside",
+}
 
 
 def _counts(counts: Mapping[str, int]) -> str:
@@ -35,19 +50,21 @@ def show_run(summary: RunSummary) -> None:
 
 
 def show_fit(summary: FitSummary) -> None:
-    print(f"Fitted a model for cells of {summary.cell_m} m: {summary.output}")
+    scope = f"cells of {summary.cell_m} m" if summary.cell_m else "tables with these predictors"
+    print(f"Fitted a model for {scope}: {summary.output}")
     if summary.sites == 1:
         print("  The plots are at one site, so the intervals leave out how other sites differ")
     for target, fitted in summary.targets.items():
+        details = [f"{fitted['plots']:,} plots, sites: {summary.sites}"]
+        details += [f"{role}: {listing(fitted[role], 8)}" for role in ("fixed", "varying") if fitted.get(role)]
         if converged := fitted.get("convergence"):
-            detail = (
-                f"R-hat {converged['rhat']:.3f}, effective sample size {converged['ess']:,.0f}, "
-                f"{converged['divergences']} divergences"
-            )
-        else:
-            detail = f"best epoch {fitted['epoch']}"
-        print(f"  {target}: {fitted['plots']} plots, sites: {summary.sites}; {detail}")
+            details.append(f"R-hat {converged['rhat']:.3f}, effective sample size {converged['ess']:,.0f}")
+        if "epoch" in fitted:
+            details.append(f"best epoch {fitted['epoch']}")
+        print(f"  {target}: {'; '.join(details)}")
         _show_scores(fitted["validation"])
+    left_out = "; left_out.csv says which plots were left out, and why" if summary.left_out else ""
+    print(f"  See report.html there{left_out}")
 
 
 def _show_scores(scores: Mapping[str, Any] | None) -> None:
@@ -62,8 +79,32 @@ def show_validation(summary: ValidationSummary) -> None:
         print(f"{target}: {result['plots']} plots")
         _show_scores(result["validation"])
         _show_scores(result["calibration"])
+        for by, groups in list(result["by"].items())[1:]:
+            for group, scores in groups.items() if len(groups) <= _MOST_GROUPS else ():
+                _show_scores(scores | {"design": f"  {by}, {group} ({scores['plots']} plots)"})
     if summary.output:
-        print(f"The calibrated model: {summary.output}")
+        print(f"The report, and any calibrated model: {summary.output}")
+
+
+def show_comparison(summary: Comparison) -> None:
+    print(f"Compared on {summary.design}: {summary.output}")
+    for target, found in groupby(summary.rows, itemgetter("target")):
+        lines = [[target, "variables", *_STYLES.values(), "RMSE minus the first (90% interval)"]]
+        for number, row in enumerate(found):
+            scores = ["" if row[name] is None else format(row[name], style) for name, style in _STYLES]
+            difference = "{rmse_difference:+.1f} ({rmse_difference_q05:+.1f} to {rmse_difference_q95:+.1f})"
+            lines.append([row["model"], row["variables"], *scores, difference.format_map(row) if number else ""])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            cells = (f"{text:{'<' if i < 2 else '>'}{widths[i]}}" for i, text in enumerate(line))
+            print(" ", "  ".join(cells).rstrip())
+
+
+def show_plots(summary: PlotValues, output: str) -> None:
+    print(f"Summed {summary.trees:,} trees to {len(summary.columns['plot_id']):,} plots: {output}")
+    print(f"  Rows left out: {_counts(summary.left_out)}")
+    for name, values in list(summary.columns.items())[1:]:
+        print(f"  {name}: mean {values.mean():,.1f}, from {values.min():,.1f} to {values.max():,.1f}")
 
 
 def show_import(summary: ImportSummary) -> None:

@@ -1,9 +1,10 @@
-"""Find where field plots lie in the lidar, and which files they need."""
+"""Find where field plots lie in the lidar, and which files of which surveys they need."""
 
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import shapely
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 
 from mapper import crs
 from mapper.cells.footprints import Circle, Outline, halo
-from mapper.errors import InputError, listing
+from mapper.errors import InputError
 from mapper.field.plots import Plot
-from mapper.grid import MM_PER_M, to_mm
+from mapper.grid import MM_PER_M, Box, to_mm
 from mapper.lidar.catalog import LidarFile, describe, group_by_crs, metric_crs, read_catalog
+from mapper.lidar.surveys import flight_year, split_surveys
 from mapper.settings import Heights, Settings
 from mapper.storage import PathLike
 
@@ -24,66 +26,112 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placed:
-    """A plot in the CRS of its lidar."""
+    """A plot in one survey, in the CRS of that."""
 
     outline: Outline
     crs: str
     files: tuple[LidarFile, ...]
+    year: float = math.nan
+    """Of the flight, where its GPS times tell."""
+    radius_mm: int = 0
+    """Of the circle that a network centres on the plot."""
+
+    @property
+    def circle(self) -> Circle:
+        box = self.outline.box_mm
+        return Circle((box.x0 + box.x1) // 2, (box.y0 + box.y1) // 2, self.radius_mm)
+
+    @property
+    def box_mm(self) -> Box:
+        return Box.around([self.outline.box_mm, self.circle.box_mm])
 
     @property
     def centre_m(self) -> NDArray[np.float64]:
-        box = self.outline.box_mm
-        return np.array([[box.x0 + box.x1, box.y0 + box.y1]]) / (2 * MM_PER_M)
+        return np.array([[self.circle.x_mm, self.circle.y_mm]]) / MM_PER_M
 
     @property
     def lonlat(self) -> NDArray[np.float64]:
         return crs.transform(self.centre_m, self.crs, crs.LONGITUDE_LATITUDE)[0]
 
 
-def place_plots(
-    plots: Sequence[Plot],
-    lidar: Sequence[PathLike],
-    source_crs: str | None,
-    settings: Settings,
-    heights: Heights,
-    *,
-    circles: bool = False,
-    radius_m: float | None = None,
-) -> list[Placed]:
-    """Find each plot's files: the one that its row names, or those of `lidar` near it.
+class Archive:
+    """The lidar of some plots: the files that their rows name, and a catalog for the others."""
 
-    With `circles`, as for a network, each plot becomes one around its centre, by default of the median area.
-    """
-    assumed = metric_crs(source_crs, "--source-crs") if source_crs else None
-    uncut = [plot for plot in plots if not plot.cloud]
-    if uncut and not lidar:
-        raise InputError(f"{uncut[0].where} has no lidar. Give --lidar, or a path in the column laz.")
-    if lidar and len(uncut) < len(plots):
-        _log.warning(
-            f"{len(plots) - len(uncut)} plots use the files in their column laz, not --lidar. "
-            "To ignore that column, add --column laz=."
-        )
-    archive = _Archive(uncut, lidar, assumed, settings, heights) if uncut else None
-    clouds: dict[str, LidarFile] = {}
-    placed = []
-    for plot in plots:
-        if plot.cloud:
-            if str(plot.cloud) not in clouds:
-                if not plot.cloud.exists():
-                    raise InputError(f"{plot.where}: {plot.cloud} does not exist. Paths start at the table's folder.")
-                clouds[str(plot.cloud)] = describe(plot.cloud, settings, heights)
-            placed.append(_in_own_cloud(plot, clouds[str(plot.cloud)], assumed))
-        elif archive:
-            placed.append(archive.place(plot))
-    if circles:
-        radius_mm = to_mm(radius_m or round(math.sqrt(median_area_m2(placed) / math.pi), 2))
-        for i, (plot, before) in enumerate(zip(plots, placed, strict=True)):
-            x_mm, y_mm = map(to_mm, before.centre_m[0])
-            circle = Circle(x_mm, y_mm, radius_mm)
-            placed[i] = (
-                archive.around(circle, before.crs) if archive and not plot.cloud else replace(before, outline=circle)
+    def __init__(
+        self,
+        plots: Sequence[Plot],
+        lidar: Sequence[PathLike],
+        source_crs: str | None,
+        settings: Settings,
+        heights: Heights,
+    ) -> None:
+        self._assumed = metric_crs(source_crs, "--source-crs") if source_crs else None
+        self._reach_mm = halo(settings, heights).widest_mm
+        self._describe = cache(lambda file: describe(file, settings, heights))
+        self._year = cache(flight_year)
+        uncut = [plot for plot in plots if not plot.cloud]
+        if uncut and not lidar:
+            raise InputError(
+                f"{uncut[0].where} has no lidar. Give --lidar, or a path in the column laz. "
+                "If the table holds its own lidar variables, name them with --predictors."
             )
-    return placed
+        if lidar and len(uncut) < len(plots):
+            _log.warning(
+                f"{len(plots) - len(uncut)} plots use the files in their column laz, not --lidar. "
+                "To ignore that column, add --column laz=."
+            )
+        shared = uncut[0].crs if len({plot.crs for plot in uncut}) == 1 else None
+        assumed = self._assumed or (shared if shared and not crs.not_metric(crs.require(shared, "")) else None)
+        self._groups = group_by_crs(read_catalog(lidar, settings, heights), assumed) if uncut else {}
+        self._trees = {
+            key: shapely.STRtree([shapely.box(*f.box_mm) for f in group]) for key, group in self._groups.items()
+        }
+
+    def place(self, plot: Plot, radius_m: float = 0) -> list[Placed]:
+        """The plot in each survey whose bounds it touches: nearest its census first, or else the newest."""
+        found = []
+        for files_crs, outline in self._outlines(plot).items():
+            whole = Placed(outline, files_crs, (), radius_mm=to_mm(radius_m))
+            years = {file: self._year(file) for file in self._near(plot, whole)}
+            for survey in split_surveys(years):
+                if touching := [years[file] for file in survey if file.box_mm.meets(outline.box_mm)]:
+                    found.append(replace(whole, files=tuple(survey), year=float(np.mean(touching))))
+        if len({placed.crs for placed in found if math.isnan(placed.year)}) > 1:
+            names = " and ".join(str(placed.files[0].location) for placed in found)
+            raise InputError(f"{plot.where} lies in undated files with different CRSs: {names}. Give only one survey.")
+
+        def remoteness(placed: Placed) -> float:
+            years = -placed.year if math.isnan(plot.census_year) else abs(placed.year - plot.census_year)
+            return math.inf if math.isnan(years) else years
+
+        return sorted(found, key=remoteness)
+
+    def why_missed(self, plot: Plot) -> str:
+        """For a plot that has no place in any survey."""
+        if self.place(replace(plot, shape=shapely.transform(plot.shape, lambda xy: xy[:, ::-1]))):
+            return "misses the lidar, but would not if its x and y were swapped"
+        if not plot.crs and (np.abs(shapely.get_coordinates(plot.shape)) <= 180).all():
+            return "misses the lidar; if its coordinates are degrees, add --fill crs=EPSG:4326"
+        return "misses the lidar, so its x, y or crs may be swapped or wrong"
+
+    def _outlines(self, plot: Plot) -> dict[str, Outline]:
+        systems = list(self._groups)
+        if plot.cloud:
+            if not plot.cloud.exists():
+                raise InputError(f"{plot.where}: {plot.cloud} does not exist. Paths start at the table's folder.")
+            own = self._describe(plot.cloud).crs or self._assumed
+            if not (own := own or (plot.crs and metric_crs(plot.crs, f"{plot.where}: its crs"))):
+                raise InputError(
+                    f"{plot.where}: neither it nor {plot.cloud} has a CRS. Add a column crs, or --source-crs."
+                )
+            systems = [own]
+        return {system: outline for system in systems if (outline := plot.outline(system))}
+
+    def _near(self, plot: Plot, placed: Placed) -> list[LidarFile]:
+        if plot.cloud:
+            return [self._describe(plot.cloud)]
+        near = self._trees[placed.crs].query(shapely.box(*placed.box_mm.pad(self._reach_mm)))
+        return [self._groups[placed.crs][i] for i in sorted(near)]
 
 
 def scatter_circles(files: Sequence[LidarFile], radius_m: float, count: int, rng: np.random.Generator) -> list[Placed]:
@@ -97,66 +145,9 @@ def scatter_circles(files: Sequence[LidarFile], radius_m: float, count: int, rng
         inset = np.minimum(radius_mm, np.array([box.width, box.height]) // 2)
         low, high = np.add(box[:2], inset), np.subtract(box[2:], inset)
         centres = rng.integers(low, high, (share, 2), endpoint=True).tolist()
-        placed += [Placed(Circle(x, y, radius_mm), "", (files[number],)) for x, y in centres]
+        placed += [Placed(Circle(x, y, radius_mm), "", (files[number],), radius_mm=radius_mm) for x, y in centres]
     return placed
 
 
 def median_area_m2(placed: Sequence[Placed]) -> float:
     return float(np.median([plot.outline.area_m2 for plot in placed]))
-
-
-def _in_own_cloud(plot: Plot, file: LidarFile, assumed: str | None) -> Placed:
-    cloud_crs = file.crs or assumed or (plot.crs and metric_crs(plot.crs, f"{plot.where}: its crs"))
-    if not cloud_crs:
-        raise InputError(f"{plot.where}: neither it nor {file.location} has a CRS. Add a column crs, or --source-crs.")
-    if (outline := plot.outline(cloud_crs)) is None:
-        raise no_points(plot)
-    return Placed(outline, cloud_crs, (file,))
-
-
-class _Archive:
-    def __init__(
-        self,
-        plots: Sequence[Plot],
-        lidar: Sequence[PathLike],
-        assumed: str | None,
-        settings: Settings,
-        heights: Heights,
-    ) -> None:
-        files = read_catalog(lidar, settings, heights)
-        plot_systems = {plot.crs for plot in plots}
-        if (
-            not assumed
-            and len(plot_systems) == 1
-            and plots[0].crs
-            and not crs.not_metric(crs.require(plots[0].crs, ""))
-        ):
-            assumed = plots[0].crs
-        self._groups = group_by_crs(files, assumed)
-        self._trees = {
-            key: shapely.STRtree([shapely.box(*f.box_mm) for f in group]) for key, group in self._groups.items()
-        }
-        self._reach_mm = halo(settings, heights).widest_mm
-
-    def around(self, outline: Outline, files_crs: str) -> Placed:
-        near = sorted(self._trees[files_crs].query(shapely.box(*outline.box_mm.pad(self._reach_mm))))
-        return Placed(outline, files_crs, tuple(self._groups[files_crs][i] for i in near))
-
-    def place(self, plot: Plot) -> Placed:
-        found = []
-        for files_crs, tree in self._trees.items():
-            outline = plot.outline(files_crs)
-            if outline and len(tree.query(shapely.box(*outline.box_mm))):
-                found.append(self.around(outline, files_crs))
-        if len(found) > 1:
-            names = listing(placed.files[0].location for placed in found)
-            raise InputError(f"{plot.where} lies in files with different CRSs: {names}. Give only one survey for it.")
-        if not found:
-            raise no_points(plot)
-        return found[0]
-
-
-def no_points(plot: Plot) -> InputError:
-    return InputError(
-        f"{plot.where} holds no lidar points. Check its x, y and crs, which may be swapped or wrong, or remove the row."
-    )

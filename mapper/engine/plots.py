@@ -1,93 +1,79 @@
 """Cut placed plots out of lidar, reading each file that they touch once."""
 
-import logging
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeVar
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 
 from mapper.cells.cloud import Cloud
 from mapper.cells.cutouts import Cutout
-from mapper.cells.footprints import Circle, Outline, halo
+from mapper.cells.footprints import halo
 from mapper.cells.measurements import Measurements
-from mapper.engine.cluster import start_workers, worker_count
-from mapper.engine.placing import Placed, no_points
-from mapper.errors import InputError, listing
-from mapper.field.plots import Plot
+from mapper.engine.cluster import core_count, start_workers, worker_count
+from mapper.engine.placing import Placed
 from mapper.lidar.points import Points, Region
 from mapper.lidar.reader import read_points, warn_of_withheld
 from mapper.progress import Listener, Stage
-from mapper.quality import FULL_COVERAGE, HEIGHT_ADVICE, TALLEST_CANOPY_M, Quality
 from mapper.settings import Heights, Settings
 
-T = TypeVar("T")
-Extract = Callable[[Sequence[Points], Outline, Settings, Heights], T]
-_log = logging.getLogger(__name__)
+_WAITING_PLOTS = 64
 
 
-def measure_plots(
-    plots: Sequence[Plot],
-    placed: Sequence[Placed],
-    settings: Settings,
-    heights: Heights,
-    *,
-    workers: int | None,
-    listener: Listener | None,
-) -> Measurements:
-    measured = Measurements.join(_each_plot(_measure, placed, settings, heights, workers, listener, "Measuring plots"))
-    check_plots(plots, measured, settings)
-    return measured
+@dataclass(frozen=True)
+class Scan:
+    """What one survey shows of a plot."""
+
+    coverage: float
+    """Of its outline; 0 if that holds no point."""
+    top_m: float
+    """The height of its highest return; NaN if unknown."""
+    measured: Measurements | None
+    cutout: Cutout | None
+    """For a plot that was placed with a radius."""
 
 
-def cut_plots(
-    placed: Sequence[Placed],
-    settings: Settings,
-    heights: Heights,
-    *,
-    as_heights: bool,
-    workers: int | None,
-    listener: Listener | None,
-    title: str = "Cutting plots",
-) -> list[Cutout]:
-    """The points of plots that were placed as circles, with their heights or with z as it is."""
-    return _each_plot(partial(_cut, as_heights=as_heights), placed, settings, heights, workers, listener, title)
+@dataclass(frozen=True)
+class Scanner:
+    settings: Settings
+    heights: Heights
+    variables: bool
+    """Whether to measure them."""
+    cut_heights: bool = False
+    """Whether cutouts hold heights above the ground, or z as it is."""
 
+    def scan(
+        self, placed: Sequence[Placed], workers: int | None, listener: Listener | None, title: str = "Measuring plots"
+    ) -> list[Scan]:
+        groups = _groups_sharing_files(placed)
+        points = sum({file.fingerprint: file.points for plot in placed for file in plot.files}.values())
+        stage = Stage(listener, title, points, "points")
+        results: dict[int, Scan] = {}
+        counts: Counter[str] = Counter()
+        count = worker_count(workers, points, len(groups))
+        with start_workers(count, (self, max(core_count(workers) // count, 1))) as pool:
+            for some, some_counts in pool.map(_read_group, ({i: placed[i] for i in group} for group in groups)):
+                results |= some
+                counts += some_counts
+                stage.advance(some_counts["decoded"])
+        warn_of_withheld(counts["withheld"], counts["decoded"])
+        return [results[i] for i in range(len(placed))]
 
-def _measure(batches: Sequence[Points], outline: Outline, settings: Settings, heights: Heights) -> Measurements:
-    return Cloud.prepare(batches, outline.box_mm, settings, heights).measure_outline(outline)
-
-
-def _cut(
-    batches: Sequence[Points], circle: Outline, settings: Settings, heights: Heights, *, as_heights: bool
-) -> Cutout:
-    assert isinstance(circle, Circle)
-    cloud = Cloud.prepare(batches, circle.box_mm, settings, heights if as_heights else Heights.NORMALIZED)
-    return next(cloud.cut_circles(np.array([[circle.x_mm, circle.y_mm]]), circle.radius_mm, heights=True))
-
-
-def _each_plot(
-    extract: Extract[T],
-    placed: Sequence[Placed],
-    settings: Settings,
-    heights: Heights,
-    workers: int | None,
-    listener: Listener | None,
-    title: str,
-) -> list[T]:
-    groups = _groups_sharing_files(placed)
-    points = sum({file.fingerprint: file.points for plot in placed for file in plot.files}.values())
-    stage = Stage(listener, title, points, "points")
-    results: dict[int, T] = {}
-    counts: Counter[str] = Counter()
-    with start_workers(worker_count(workers, points, len(groups)), (extract, settings, heights)) as pool:
-        for some, some_counts in pool.map(_read_group, ({i: placed[i] for i in group} for group in groups)):
-            results |= some
-            counts += some_counts
-            stage.advance(some_counts["decoded"])
-    warn_of_withheld(counts["withheld"], counts["decoded"])
-    return [results[i] for i in range(len(placed))]
+    def extract(self, batches: Sequence[Points], placed: Placed) -> Scan:
+        needs_heights = self.variables or self.cut_heights
+        cloud = Cloud.prepare(
+            batches, placed.box_mm, self.settings, self.heights if needs_heights else Heights.NORMALIZED
+        )
+        plot = cloud.inside(placed.outline)
+        coverage = cloud.coverage(placed.outline) if len(plot.heights_mm) else 0.0
+        measured = plot.measure_whole(placed.outline, coverage) if self.variables else None
+        cutout = None
+        if placed.radius_mm:
+            centre_mm = np.array([[placed.circle.x_mm, placed.circle.y_mm]])
+            cutout = next(cloud.cut_circles(centre_mm, placed.radius_mm, heights=self.cut_heights))
+        return Scan(coverage, plot.top_m if needs_heights else math.nan, measured, cutout)
 
 
 def _groups_sharing_files(placed: Sequence[Placed]) -> list[list[int]]:
@@ -110,49 +96,41 @@ def _groups_sharing_files(placed: Sequence[Placed]) -> list[list[int]]:
     return groups
 
 
-def _read_group(
-    shared: tuple[Extract[T], Settings, Heights], group: dict[int, Placed]
-) -> tuple[dict[int, T], Counter[str]]:
-    extract, settings, heights = shared
+def _read_group(shared: tuple[Scanner, int], group: dict[int, Placed]) -> tuple[dict[int, Scan], Counter[str]]:
+    """Plots that lie close chain a whole survey into one group, so cores that have no worker measure in threads."""
+    scanner, threads = shared
+    counts: Counter[str] = Counter()
+    scans: dict[int, Future[Scan]] = {}
+    running: deque[Future[Scan]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for i, batches in _points_of_plots(group, scanner.settings, scanner.heights, counts):
+            scans[i] = pool.submit(scanner.extract, batches, group[i])
+            running.append(scans[i])
+            if len(running) > _WAITING_PLOTS:
+                running.popleft().result()
+    return {i: scan.result() for i, scan in scans.items()}, counts
+
+
+def _points_of_plots(
+    group: dict[int, Placed], settings: Settings, heights: Heights, counts: Counter[str]
+) -> Iterator[tuple[int, list[Points]]]:
+    """Each plot's number and the points in its halo, as soon as its last file is read."""
     users = defaultdict(list)
     for i, plot in group.items():
         for file in plot.files:
             users[file].append(i)
-    regions = {i: Region(plot.outline.box_mm, halo(settings, heights)) for i, plot in group.items()}
+    regions = {i: Region(plot.box_mm, halo(settings, heights)) for i, plot in group.items()}
     files_left = {i: len(plot.files) for i, plot in group.items()}
     held: defaultdict[int, list[Points]] = defaultdict(list)
-    results = {}
-    counts: Counter[str] = Counter()
-    for file, near in users.items():
+    # Along the survey, so that few plots wait for a file that is far down the list.
+    for file, near in sorted(users.items(), key=lambda item: item[0].box_mm):
         for points in read_points(file.location, settings, heights, counts):
             for i in near:
                 if cut := regions[i].select(points):
-                    held[i].append(cut)
+                    # A copy, since the cut would pin the place of a whole batch in the heap.
+                    held[i].append(Points(cut.records.copy(), cut.box_mm))
         for i in near:
             files_left[i] -= 1
             if not files_left[i]:
-                results[i] = extract(held.pop(i, []), group[i].outline, settings, heights)
-    return results, counts
-
-
-def check_plots(plots: Sequence[Plot], measured: Measurements, settings: Settings) -> None:
-    """Refuse a plot with no data, and warn of doubtful ones."""
-    for i in np.flatnonzero(measured.flagged(Quality.NO_DATA))[:1]:
-        if not (measured.density_per_m2[i] or measured.flagged(Quality.NO_GROUND)[i]):
-            raise no_points(plots[i])
-        if measured.flagged(Quality.IMPLAUSIBLE_HEIGHT)[i]:
-            raise InputError(f"{plots[i].where} has a canopy over {TALLEST_CANOPY_M:g} m high. {HEIGHT_ADVICE}")
-        if not measured.flagged(Quality.NO_GROUND)[i]:
-            raise InputError(f"{plots[i].where} holds too few lidar points for the network. Remove the row.")
-        raise InputError(
-            f"{plots[i].where} has no ground point (class {listing(settings.ground_classes)}) within "
-            f"{settings.ground_reach_m:g} m. Classify the ground or, if z holds heights, add --heights normalized."
-        )
-    doubts = {
-        Quality.PARTIAL_COVERAGE: f"are under {FULL_COVERAGE:.0%} scanned",
-        Quality.NO_GROUND: "have points too far from any ground point to get a height",
-        Quality.IMPLAUSIBLE_HEIGHT: f"have points over {TALLEST_CANOPY_M:g} m high",
-    }
-    for flag, doubt in doubts.items():
-        if ids := [plots[i].id for i in np.flatnonzero(measured.flagged(flag)).tolist()]:
-            _log.warning(f"{len(ids)} plots {doubt}, and are used as they are: {listing(ids, most=10)}.")
+                del regions[i]
+                yield i, held.pop(i, [])

@@ -1,1 +1,1 @@
-"""Field plots and the tables and outlines that describe them."""
+"""Field plots and trees, and the tables and outlines that describe them."""

@@ -1,148 +1,193 @@
-"""CSV tables as spreadsheets save them, and as spreadsheets can safely open them."""
+"""A user's table, whatever file it came from, and CSV that spreadsheets can safely open."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mapper.errors import InputError, choices
 from mapper.storage import Location
 
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 30
+LONGITUDES = ("longitude", "lon", "long", "lng")
+# Headings that are taken for one of our names where the table has none by that name.
+_ALIASES = {
+    "plot_id": ("plotid", "plot"),
+    "x": ("easting", "x_m", *LONGITUDES),
+    "y": ("northing", "y_m", "latitude", "lat"),
+    "crs": ("epsg",),
+    "radius_m": ("radius_ft", "radius"),
+    "area_m2": ("area_ha",),
+    "field_year": ("field_date", "census_year", "census_date"),
+    "lidar_year": ("lidar_date", "flight_year", "flight_date"),
+    "dbh_cm": ("dbh_mm", "dbh_in", "dbh_m", "dbh", "girth_cm", "girth_mm"),
+    "height_m": ("height_dm", "height_cm", "height_ft", "height"),
+    "wood_density": ("wood_density_g_cm3", "wood_density_kg_m3"),
+}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _NUMBER = {
-    ".": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([,'\s]\d{3})+|(?=\.\d))(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE),
-    ",": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([.'\s]\d{3})+|(?=,\d))(,\d*)?(e[+-]?\d+)?", re.IGNORECASE),
+    ".": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([,'’\s]\d{3})+|(?=\.\d))(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE),  # noqa: RUF001
+    ",": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([.'’\s]\d{3})+|(?=,\d))(,\d*)?(e[+-]?\d+)?", re.IGNORECASE),  # noqa: RUF001
 }
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+class Typed(str):
+    """The text of a value that is known to be a number, written as Python would."""
+
+
+def key(name: str) -> str:
+    """What is left of a heading without its case and punctuation.
+
+    >>> key(" Volume (m³/ha)")
+    'volume_m3_ha'
+    """
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user says about a table. Each is by our name for a column."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The table's own heading. An empty one hides the column."""
+    fill: Mapping[str, object] = field(default_factory=dict)
+    """The value of blank cells, and of all if there is no such column."""
+    units: Mapping[str, str] = field(default_factory=dict)
+
+    def headings(self, name: str) -> list[str]:
+        """Those that may stand for our name, best first."""
+        if name in self.columns:
+            return [self.columns[name]] if self.columns[name] else []
+        return [name, *_ALIASES.get(name, ())]
+
+    def check(self, names: Iterable[str]) -> None:
+        known = {key(name) for name in names}
+        for option, given in (("--column", self.columns), ("--fill", self.fill), ("--unit", self.units)):
+            for name in given:
+                if key(name) not in known:
+                    raise InputError(f"{option} cannot set {name!r}. {choices(name, sorted(known))}")
 
 
 def _decimal_marks(texts: Iterable[str]) -> set[str]:
     """The marks that some text needs in order to be a number. "1,234" fits both, and so needs neither."""
-    fits = ([mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)] for text in texts)
+    written = (text for text in set(texts) if not isinstance(text, Typed))
+    fits = ([mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)] for text in written)
     return {marks[0] for marks in fits if len(marks) == 1}
 
 
 @dataclass(frozen=True)
 class Table:
-    """Column names match whatever their case, spaces and hyphens."""
+    """Columns are asked for by our names, or by their headings."""
 
     file: Location
     header: list[str]
     rows: list[list[str]]
-    lines: list[int]
-    delimiter: str
+    lines: list[str]
+    """What a message calls each row, such as "line 2"."""
+    reading: Reading
+    commas_separate: bool = False
 
-    def has(self, column: str) -> bool:
-        return bool(column) and _key(column) in map(_key, self.header)
+    def position(self, name: str) -> int | None:
+        for heading in self.reading.headings(name):
+            found = [i for i, own in enumerate(self.header) if own.casefold() == heading.strip().casefold()]
+            found = found or [i for i, own in enumerate(self.header) if key(own) == key(heading) != ""]
+            if len(found) > 1:
+                raise InputError(f"{self.file} has {len(found)} columns named {heading!r}. Rename all but one.")
+            if found:
+                return found[0]
+        return None
+
+    def heading(self, name: str) -> str:
+        position = self.position(name)
+        return self.reading.columns.get(name) or name if position is None else self.header[position]
+
+    def has(self, name: str) -> bool:
+        return self.position(name) is not None or self._filler(name) != ""
+
+    def require(self, name: str, advice: str = "") -> None:
+        if not self.has(name):
+            heading = self.heading(name)
+            raise InputError(
+                f"{self.file} has no column {heading!r}. {choices(heading, filter(None, self.header))} {advice}".strip()
+            )
 
     def where(self, row: int) -> str:
-        return f"{self.file}, line {self.lines[row]}"
+        return f"{self.file}, {self.lines[row]}"
 
-    def texts(self, column: str) -> list[str]:
-        found = [i for i, name in enumerate(self.header) if _key(name) == _key(column)]
-        if not found:
-            raise _no_column(self.file, column, self.header)
-        if len(found) > 1:
-            raise InputError(f"{self.file} has {len(found)} columns named {column!r}. Rename all but one.")
-        return [row[found[0]] for row in self.rows]
+    def texts(self, name: str) -> list[str]:
+        """As written, for names and labels, of which "NA" may be one. Blank if there is no such column."""
+        position, filler = self.position(name), self._filler(name)
+        return [filler if position is None else row[position] or filler for row in self.rows]
 
-    def optional_texts(self, column: str) -> list[str]:
+    def values(self, name: str) -> list[str]:
         """Blank where the value, or the whole column, is missing."""
-        texts = self.texts(column) if self.has(column) else [""] * len(self.rows)
-        return ["" if text.casefold() in _MISSING else text for text in texts]
+        filler = self._filler(name)
+        return [filler if text.casefold() in _MISSING else text for text in self.texts(name)]
 
-    def numbers(self, column: str) -> list[float]:
+    def numbers(self, name: str) -> NDArray[np.float64]:
         """NaN where the value, or the whole column, is missing."""
-        texts = [text.replace("−", "-") for text in self.optional_texts(column)]
-        marks = _decimal_marks(texts) or self._usual_marks
-        return [self._number(text, marks, row, column) if text else math.nan for row, text in enumerate(texts)]
+        texts = [text.replace("−", "-") if "−" in text else text for text in self.values(name)]
+        marks = _decimal_marks(texts)
+        if not marks and any(not isinstance(text, Typed) and {".", ","} & set(text) for text in texts):
+            marks = self._usual_marks
+        return np.array([self._number(text, marks or {"."}, row, name) for row, text in enumerate(texts)])
+
+    def refuse(self, name: str, values: NDArray[np.float64], wrong: NDArray[np.bool_], rule: str) -> None:
+        for row in np.flatnonzero(wrong)[:1]:
+            value = "blank" if math.isnan(values[row]) else f"{values[row]:g}"
+            raise InputError(f"{self.where(row)}: {self.heading(name)} is {value}, {rule}")
+
+    def _filler(self, name: str) -> str:
+        text = next((str(value).strip() for given, value in self.reading.fill.items() if key(given) == key(name)), "")
+        return Typed(text) if re.fullmatch(r"-?\d+(\.\d+)?", text) else text
 
     @cached_property
     def _usual_marks(self) -> set[str]:
         """For a column that does not show its own decimal mark: those of the other columns."""
         marks = _decimal_marks(text for row in self.rows for text in row)
-        return marks or ({"."} if self.delimiter == "," else set(_NUMBER))
+        return marks or ({"."} if self.commas_separate else set(_NUMBER))
 
-    def _number(self, text: str, marks: set[str], row: int, column: str) -> float:
-        readings = {
-            float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", "."))
-            for mark in marks
-            if _NUMBER[mark].fullmatch(text)
-        }
+    def _number(self, text: str, marks: set[str], row: int, name: str) -> float:
+        if not text:
+            return math.nan
+        readings = {float(text)} if isinstance(text, Typed) else _readings(text, marks)
         if len(readings) > 1:
             raise InputError(
-                f"{self.where(row)}: {column} {text!r} could be {min(readings):g} or {max(readings):g}. "
+                f"{self.where(row)}: {self.heading(name)} {text!r} could be {min(readings):g} or {max(readings):g}. "
                 "Save the table with decimal points and no thousands separators."
             )
         if not readings or not math.isfinite(value := readings.pop()):
-            raise InputError(f"{self.where(row)}: {column} {text!r} is not a number. Correct it, or leave it blank.")
+            raise InputError(
+                f"{self.where(row)}: {self.heading(name)} {text!r} is not a number. Correct it, or leave it blank."
+            )
         return value
 
 
-def _no_column(file: Location, column: str, header: Sequence[str]) -> InputError:
-    return InputError(f"{file} has no column {column!r}. {choices(column, filter(None, header))}")
+def _readings(text: str, marks: set[str]) -> set[float]:
+    fitting = (mark for mark in marks if _NUMBER[mark].fullmatch(text))
+    return {float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", ".")) for mark in fitting}
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line number."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
-            yield reader.line_num, cells
+def unescaped(text: str) -> str:
+    """Undo what `write_table` does to text."""
+    return text[1:] if text.startswith("'") and text[1:].startswith(_FORMULA_STARTS) else text
 
 
-def read_table(file: Location, id_column: str) -> Table:
-    """The header is the first row that names `id_column`, so titles above it are passed over."""
-    try:
-        text = file.read_bytes().decode("utf-8-sig")
-        # An outline in WKT can be longer than the default limit.
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        widest: list[str] = []
-        for delimiter in _DELIMITERS:
-            records = _records(text, delimiter)
-            for _, (_, cells) in zip(range(_TITLE_ROWS), records, strict=False):
-                if len(cells) > 1 and _key(id_column) in map(_key, cells):
-                    return _table(file, cells, list(records), delimiter)
-                widest = max(widest, cells, key=lambda row: sum(map(bool, row)))
-    except OSError as error:
-        raise InputError(f"Cannot open {file}: {error.strerror or error}. Check the path.") from error
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{file} is not CSV text in UTF-8. Save it as 'CSV UTF-8'.") from error
-    if not widest:
-        raise InputError(f"{file} is empty. Check the path.")
-    raise InputError(f"{_no_column(file, id_column, widest)} Name another with --column plot_id=NAME.")
+def write_table(file: Location, header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. NaN and None are left blank."""
 
-
-def _table(file: Location, header: list[str], records: list[tuple[int, list[str]]], delimiter: str) -> Table:
-    if not records:
-        raise InputError(f"{file} has a header but no rows. Check the file.")
-    for line, cells in records:
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{file}, line {line} has {len(cells)} values but the header has {len(header)} names. "
-                f"Put quotes around values that hold {delimiter!r}."
-            )
-    rows = [cells + [""] * (len(header) - len(cells)) for _, cells in records]
-    return Table(file, header, rows, [line for line, _ in records], delimiter)
-
-
-def write_table(file: Location, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe. NaN is left blank."""
-
-    def cell(value: str | float) -> str:
+    def cell(value: str | float | None) -> str:
         if isinstance(value, str):
             return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
-        return "" if math.isnan(value) else str(value)
+        return "" if value is None or math.isnan(value) else str(value)
 
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *([cell(value) for value in row] for row in rows)])
+    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in (header, *rows))
     file.write_bytes(text.getvalue().encode())

@@ -8,18 +8,18 @@ Given σ and σ_site the rest is Gaussian, so the posterior is computed on a gri
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.measurements import Measurements
 from mapper.models.draws import Draws
-from mapper.models.prediction import Prediction
+from mapper.models.prediction import KEPT_DRAWS, Prediction
 
 FEWEST_PLOTS = 8
+# An estimate of exactly 0 is kept for bare footprints, which have no uncertainty either.
+LEAST_ESTIMATE = 1e-6
 
-_DRAWS = 1000
 # Errors whose deviation grows as the square root of the estimate, in proportion to it, or in between.
 _POWERS = (0.0, 0.5, 1.0)
 _OFFSET_SHARE = 0.1
@@ -35,13 +35,6 @@ class Calibration:
     draws: Draws
     offset: float
     power: float
-
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return vars(self.draws) | {"spread": np.array([self.offset, self.power])}
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Calibration":
-        return cls(Draws.from_arrays(arrays), *arrays["spread"].tolist())
 
     def predict(
         self,
@@ -84,17 +77,18 @@ def cross_calibrated(
 ) -> NDArray[np.float64]:
     """The mean, q05 and q95 of each plot, (3, n), calibrated on the other folds alone.
 
-    Where those hold too few plots, the mean is the estimate and the interval is NaN.
+    Where those hold too few plots, the mean is the estimate and the interval is NaN. A negative fold only calibrates.
     """
     held_out = np.full((3, len(observed)), np.nan)
-    held_out[0] = estimates
-    for fold in np.unique(folds).tolist():
+    held_out[0] = np.where(folds >= 0, estimates, np.nan)
+    for fold in np.unique(folds[folds >= 0]).tolist():
         test = (folds == fold) & ~np.isnan(estimates)
         if test.any() and can_calibrate(estimates[~test], observed[~test]):
             rng, far = np.random.default_rng([seed, fold]), np.zeros(test.sum(), np.bool_)
             calibration = calibrate(estimates[~test], observed[~test], sites[~test], rng)
-            prediction = calibration.predict(footprints[test], estimates[test], far, sites[test], (seed,))
-            held_out[:, test] = prediction.mean, prediction.q05, prediction.q95
+            held_out[:, test] = calibration.predict(
+                footprints[test], estimates[test], far, sites[test], (seed,)
+            ).interval
     return held_out
 
 
@@ -152,8 +146,14 @@ class _Grid:
     def draw(self, rng: np.random.Generator) -> Draws:
         """Site effects are not kept: a model that was then trained on a site has absorbed part of its effect."""
         weights = np.exp(self.log_posterior - self.log_posterior.max())
-        at = rng.choice(len(weights), _DRAWS, p=weights / weights.sum())
-        noise = np.einsum("dij,dj->di", np.linalg.cholesky(self.covariance[at]), rng.standard_normal((_DRAWS, 2)))
+        at = rng.choice(len(weights), KEPT_DRAWS, p=weights / weights.sum())
+        noise = np.einsum("dij,dj->di", np.linalg.cholesky(self.covariance[at]), rng.standard_normal((KEPT_DRAWS, 2)))
         coefficients = (self.mean[at] + noise + (0, 1)).T
-        arrays = np.zeros(_DRAWS), coefficients, np.zeros((0, _DRAWS)), self.site_sd[at], self.sigma[at]
-        return Draws(*(np.ascontiguousarray(array, np.float32) for array in arrays))
+        return Draws(
+            intercept=np.zeros(KEPT_DRAWS, np.float32),
+            coefficients=np.ascontiguousarray(coefficients, np.float32),
+            varying=np.zeros(0, np.int64),
+            site_effects=np.zeros((0, 1, KEPT_DRAWS), np.float32),
+            site_root=self.site_sd[None, None, at].astype(np.float32),
+            sigma=self.sigma[at].astype(np.float32),
+        )

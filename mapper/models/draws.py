@@ -1,18 +1,19 @@
 """Predictions from stored draws, with NumPy alone. Every kind of model gets its uncertainty here.
 
-A footprint's target is T η², where η is normal with deviation σ about
-μ = intercept + predictors · coefficients + site effect. The model supplies T and the predictors.
+A footprint's target is T (g(η) − shift), where g is the way back from the link's scale and η is normal with
+deviation σ about μ = w (intercept + predictors · coefficients + site effects). The model supplies T, the predictors
+and w, which is 1 unless it says otherwise.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.measurements import Measurements
+from mapper.models.links import Link
 from mapper.models.prediction import STORED_DRAWS, Prediction
 
 # Keeps the (footprints, draws) arrays in the CPU's cache.
@@ -26,14 +27,15 @@ class Draws:
     intercept: NDArray[np.float32]
     coefficients: NDArray[np.float32]
     """(predictors, draws)"""
+    varying: NDArray[np.int64]
+    """The predictors whose slopes vary by site. With the intercept, a site has q effects."""
     site_effects: NDArray[np.float32]
-    """(sites, draws). A site with no row has its effect drawn from the population."""
-    site_sd: NDArray[np.float32]
+    """(sites, q, draws). A site with no row has its effects drawn from the population."""
+    site_root: NDArray[np.float32]
+    """(q, q, draws), a square root of the covariance of that population."""
     sigma: NDArray[np.float32]
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> "Draws":
-        return cls(*(arrays[field.name] for field in fields(cls)))
+    link: Link = Link.ROOT
+    shift: float = 0.0
 
     def predict(
         self,
@@ -43,70 +45,79 @@ class Draws:
         far: NDArray[np.bool_],
         sites: NDArray[np.int64],
         seed: tuple[int, ...],
+        damping: NDArray[np.float32] | None = None,
     ) -> Prediction:
         """Predict for cells that each have an equal number of consecutive footprints.
 
-        `predictors`, `scale` (T) and `far` (whether it is extrapolated) have a row for each footprint.
+        `predictors`, `scale` (T), `damping` (w) and `far` (whether it is extrapolated) have a row for each footprint.
         `sites` holds for each cell a site's number, or a negative number that names a group of cells
         whose shared effect is drawn from the population of sites.
         """
         cells = len(sites)
         weights = footprints.weights(cells)
         shape = weights.shape
-        predictors = predictors.astype(np.float32).reshape(*shape, len(self.coefficients))
+        predictors = np.insert(predictors.astype(np.float32), 0, 1, axis=1)
+        predictors *= 1 if damping is None else damping[:, None]
+        predictors = predictors.reshape(*shape, 1 + len(self.coefficients))
         factors = scale.reshape(shape) * weights
 
         summaries = np.empty((5, cells), np.float32)
         draws = np.empty((cells, STORED_DRAWS), np.float32)
         step = max(_FOOTPRINTS_AT_ONCE // max(shape[1], 1), 1)
         for site in np.unique(sites).tolist():
-            offset = self.intercept + self._site_effect(site, seed)
+            coefficients = np.vstack([self.intercept, self.coefficients])
+            coefficients[np.r_[0, 1 + self.varying]] += self._site_effects(site, seed)
             members = np.flatnonzero(sites == site)
             for first in range(0, len(members), step):
                 rows = members[first : first + step]
-                summaries[:, rows], draws[rows] = self._summarise(predictors[rows], factors[rows], offset)
+                summaries[:, rows], draws[rows] = self._summarise(predictors[rows], factors[rows], coefficients)
         mean, sd, q05, q95, residual_sd = summaries
         largest = np.finfo(np.float16).max
         extrapolated = np.hstack([(far & (scale > 0)).reshape(shape), draws > largest]).sum(axis=1) > 0
         return Prediction(mean, sd, q05, q95, draws.clip(max=largest).astype(np.float16), residual_sd, extrapolated)
 
-    def _site_effect(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
+    def _site_effects(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
         if 0 <= site < len(self.site_effects):
             return self.site_effects[site]
         rng = np.random.default_rng([*seed, -site] if site < 0 else [*seed, 0, site])
-        effect = self.site_sd * rng.permutation(_normal_quantiles(len(self.sigma)))
+        unit = rng.permuted(np.tile(_normal_quantiles(len(self.sigma)), (len(self.site_root), 1)), axis=1)
+        effects = np.einsum("ijd,jd->id", self.site_root, unit)
         # Chance must neither print the groups' outlines on the mean, nor narrow or widen the stored draws.
-        spread = effect.std()
-        for part in (effect[:STORED_DRAWS], effect[STORED_DRAWS:]):
-            part -= part.mean()
-            part *= spread / (part.std() or 1)
-        return effect
+        for effect in effects:
+            spread = effect.std()
+            for part in (effect[:STORED_DRAWS], effect[STORED_DRAWS:]):
+                part -= part.mean()
+                part *= spread / (part.std() or 1)
+        return effects
 
     def _summarise(
-        self, predictors: NDArray[np.float32], factors: NDArray[np.float32], offset: NDArray[np.float32]
+        self, predictors: NDArray[np.float32], factors: NDArray[np.float32], coefficients: NDArray[np.float32]
     ) -> tuple[tuple[NDArray[np.float32], ...], NDArray[np.float32]]:
         """Summaries and stored draws from (cells, footprints, predictors) and each footprint's weighted T."""
-        cells, footprints, _ = predictors.shape
-        count, variance = len(self.sigma), self.sigma**2
-        mu = (predictors.reshape(cells * footprints, -1) @ self.coefficients).reshape(cells, footprints, count)
-        mu += offset
-        np.maximum(mu, 0, out=mu)
-        outcomes = _combine(factors, np.square(mu + self.sigma * _residuals(footprints, count)))
+        cells, footprints, width = predictors.shape
+        count = len(self.sigma)
+        mu = (predictors.reshape(cells * footprints, width) @ coefficients).reshape(cells, footprints, count)
+        if self.link is Link.ROOT:
+            np.maximum(mu, 0, out=mu)
+        outcomes = _combine(factors, self._unshifted(self.link.back(mu + self.sigma * _residuals(footprints, count))))
         outcomes.sort(axis=1)
-        # The mean of η² is μ² + σ², and its variance 4μ²σ² + 2σ⁴.
-        squares = np.square(mu, out=mu)
-        residual_variance = (factors**2 * (4 * (squares @ variance) + 2 * (variance @ variance)) / count).sum(axis=1)
-        squares += variance
-        expected = _combine(factors, squares)
+        means, variances = self.link.moments(mu, self.sigma**2)
+        residual_variance = (factors**2 * variances).sum(axis=1)
+        expected = _combine(factors, self._unshifted(means))
         mean = expected.mean(axis=1)
         stored = expected[:, :STORED_DRAWS]
-        stored = stored * (mean / np.where(mean > 0, stored.mean(axis=1), 1))[:, None]
+        # Where nearly every draw is held at 0, all the stored ones may be.
+        stored = np.where(stored.any(axis=1, keepdims=True), stored, 1)
+        stored *= (mean / stored.mean(axis=1))[:, None]
         sd = np.sqrt(expected.var(axis=1) + residual_variance)
         q05, q95 = (outcomes[:, rank - 1 : rank + 1].mean(axis=1) for rank in (count // 20, count - count // 20))
         return (mean, sd, q05, q95, np.sqrt(residual_variance)), stored
 
+    def _unshifted(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        return values if self.link is Link.ROOT else np.maximum(values - np.float32(self.shift), 0)
 
-def _combine(factors: NDArray[np.float32], values: NDArray[np.float32]) -> NDArray[np.float32]:
+
+def _combine(factors: NDArray[np.float32], values: NDArray[np.floating]) -> NDArray[np.float32]:
     """Sum a cell's footprints within each draw."""
     return np.einsum("cf,cfd->cd", factors, values)
 

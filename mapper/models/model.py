@@ -5,7 +5,7 @@ import io
 import re
 import zipfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,13 +16,11 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from mapper.cells.cutouts import Cutout
 from mapper.cells.measurements import Measurements
 from mapper.errors import InputError
-from mapper.models.calibration import Calibration
+from mapper.models.kinds import KINDS
 from mapper.models.network.card import NetworkCard
-from mapper.models.network.designs import DESIGNS
 from mapper.models.prediction import Prediction
-from mapper.models.regression.posterior import Posterior
-from mapper.models.sites import SiteMap, Sites
-from mapper.quality import Quality
+from mapper.models.sites import SiteMap, Sites, geocentric_m, same_place_m
+from mapper.models.target import TargetModel
 from mapper.settings import Settings
 from mapper.storage import Location, digest
 
@@ -31,15 +29,12 @@ if TYPE_CHECKING:
 
     from mapper.models.network.architecture import Network
 
-KINDS = ("hbm", *DESIGNS)
 MODEL_FORMAT = "mapper-model"
 MODEL_VERSION = 1
 # A target names layers and files.
 TARGET_NAME = re.compile(r"^[a-z][a-z0-9_]{0,63}$")
 TRAINING_FOLDER = ".training"
 _CARD, _DRAWS, _WEIGHTS = "model.json", "draws.npz", "weights.safetensors"
-# Five decimals of a degree are about a metre.
-PLACE_DECIMALS = 5
 
 
 class Card(BaseModel):
@@ -50,18 +45,20 @@ class Card(BaseModel):
     kind: str = "hbm"
     targets: tuple[Annotated[str, StringConstraints(pattern=TARGET_NAME.pattern)], ...]
     settings: Settings
-    footprint_m: int = Field(ge=1)
-    """The side of a square with the plots' median area."""
+    predictors: tuple[str, ...] = ()
+    """The columns that it reads, if it was fitted on a table and not on lidar."""
+    footprint_m: int | None = Field(ge=1)
+    """The side of a square with the plots' median area; None for a model of a table."""
     density_per_m2: float | None
-    """The plots' median; None for imported weights."""
+    """The plots' median; None for imported weights, and for a model of a table."""
     fit: dict[str, dict[str, Any]]
-    """For each target: the number of plots, convergence, and validation scores."""
+    """For each target: the number of plots, validation scores, and what its kind has to tell."""
     sites: Sites
     network: NetworkCard | None = None
-    calibrated: tuple[str, ...] = ()
-    """The targets whose predictions come from a `Calibration`."""
     earlier_lonlat: tuple[tuple[float, float], ...] = ()
     """Other plots that it has learnt from: those of its calibration, and of the model that it started from."""
+    seen_rows: tuple[str, ...] = ()
+    """For a model of a table, digests of the predictors of the plots that it has learnt from."""
 
     @property
     def seen_lonlat(self) -> tuple[tuple[float, float], ...]:
@@ -69,15 +66,17 @@ class Card(BaseModel):
 
     def has_seen(self, lonlat: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether each of (n, 2) places is that of a plot that the model has learnt from."""
-        seen = set(map(tuple, np.round(self.seen_lonlat, PLACE_DECIMALS).tolist()))
-        return np.array([tuple(place) in seen for place in lonlat.round(7).round(PLACE_DECIMALS).tolist()])
+        from scipy.spatial import KDTree
+
+        distances_m, _ = KDTree(geocentric_m(self.seen_lonlat)).query(geocentric_m(lonlat))
+        return distances_m <= same_place_m(self.footprint_m or 0)
 
 
 @dataclass(frozen=True)
 class Model:
     card: Card
-    posteriors: dict[str, Posterior] = field(default_factory=dict)
-    calibrations: dict[str, Calibration] = field(default_factory=dict)
+    parts: dict[str, TargetModel]
+    """By target, in the card's order."""
     folder: Location | None = None
     """Where it was loaded from. Weights are large, so each worker reads them there."""
 
@@ -88,12 +87,14 @@ class Model:
     @property
     def uncalibrated(self) -> list[str]:
         """The targets that have no uncertainty."""
-        return [target for target in self.targets if target not in self.posteriors | self.calibrations]
+        return [target for target, part in self.parts.items() if not (part.posterior or part.calibration)]
 
     @property
     def has_site_effects(self) -> bool:
         """Whether it knows the effects of its own sites. If not, a site only says which cells share an effect."""
-        return bool(self.posteriors.keys() - self.calibrations.keys())
+        return any(
+            p.posterior and len(p.posterior.draws.site_effects) and not p.calibration for p in self.parts.values()
+        )
 
     def site_map(self, crs: str, given: "dict[str, shapely.Geometry | None]", where: str = "") -> SiteMap:
         sites = SiteMap.of(self.card.sites, crs, given, where)
@@ -101,26 +102,7 @@ class Model:
 
     def predict(self, footprints: Measurements, sites: NDArray[np.int64], seed: int) -> dict[str, Prediction]:
         """See `Draws.predict`. A network's footprints come from `network_on`."""
-        predictions = {}
-        for number, target in enumerate(self.targets):
-            if target in self.calibrations:
-                estimates, far = self.estimates(footprints, target)
-                prediction = self.calibrations[target].predict(footprints, estimates, far, sites, (seed, number))
-            elif target in self.posteriors:
-                prediction = self.posteriors[target].predict(footprints, sites, (seed, number))
-            else:
-                weights = footprints.weights(len(sites))
-                estimates = np.nan_to_num(footprints.estimates[:, number]).reshape(weights.shape)
-                prediction = Prediction.without_uncertainty((weights * estimates).sum(axis=1))
-            predictions[target] = prediction
-        return predictions
-
-    def estimates(self, footprints: Measurements, target: str) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """What a calibration corrects: each footprint's value at no particular site, and whether it is extrapolated."""
-        if self.card.network:
-            return footprints.estimates[:, self.targets.index(target)], footprints.flagged(Quality.EXTRAPOLATED)
-        prediction = self.posteriors[target].predict(footprints, np.full(len(footprints.quality), -1), (0,))
-        return prediction.mean, prediction.extrapolated
+        return {t: part.predict(footprints, number, sites, seed) for number, (t, part) in enumerate(self.parts.items())}
 
     def read_weights(self) -> bytes | None:
         if not (self.card.network and self.folder):
@@ -148,9 +130,7 @@ class Model:
         return partial(self.card.network.estimate, run=partial(runner.run_on_cores, cores=cores))
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        parts = {t: p.arrays() for t, p in self.posteriors.items()}
-        parts |= {f"calibration:{t}": self.calibrations[t].arrays() for t in self.card.calibrated}
-        return {f"{part}.{name}": array for part, arrays in parts.items() for name, array in arrays.items()}
+        return {key: array for target, part in self.parts.items() for key, array in part.arrays(target).items()}
 
     def _draws_hash(self) -> str:
         return hashlib.sha256(b"".join(array.tobytes() for array in self._arrays().values())).hexdigest()
@@ -187,15 +167,10 @@ class Model:
         try:
             card = Card.model_validate(stored)
             with np.load(io.BytesIO((folder / _DRAWS).read_bytes()), allow_pickle=False) as arrays:
-
-                def part(name: str) -> dict[str, NDArray[Any]]:
-                    return {k.removeprefix(f"{name}."): arrays[k] for k in arrays if k.startswith(f"{name}.")}
-
-                posteriors = {} if card.network else {t: Posterior.from_arrays(part(t)) for t in card.targets}
-                calibrations = {t: Calibration.from_arrays(part(f"calibration:{t}")) for t in card.calibrated}
-        except (ValidationError, OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+                parts = {target: TargetModel.load(arrays, target) for target in card.targets}
+        except (ValidationError, OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise _damaged(folder) from error
-        model = cls(card, posteriors, calibrations, folder)
+        model = cls(card, parts, folder)
         if model._draws_hash() != stored.get("draws_sha256"):
             raise _damaged(folder)
         model.read_weights()
@@ -214,7 +189,7 @@ def _read_card(folder: Location) -> dict[str, Any] | None:
     return stored if isinstance(stored, dict) and stored.get("format") == MODEL_FORMAT else None
 
 
-def claim_model_folder(folder: Location, other_files: list[str], *, overwrite: bool) -> None:
+def claim_model_folder(folder: Location, other_files: Iterable[str], *, overwrite: bool) -> None:
     """Refuse, before any work, a folder in which saving would destroy something."""
     folder.require_writable()
     if _read_card(folder) is None:

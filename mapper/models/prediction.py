@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-STORED_DRAWS = 100
+# In a model, and in a product.
+KEPT_DRAWS, STORED_DRAWS = 1000, 100
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Prediction:
     def without_uncertainty(cls, mean: NDArray[np.float32]) -> "Prediction":
         unknown, draws = np.full_like(mean, np.nan), np.full((len(mean), STORED_DRAWS), np.nan, np.float16)
         return cls(mean, unknown, unknown, unknown, draws, unknown, np.zeros(len(mean), np.bool_))
+
+    @property
+    def interval(self) -> NDArray[np.float64]:
+        """The mean, q05 and q95, (3, n)."""
+        return np.array([self.mean, self.q05, self.q95], np.float64)
 
     def columns(self, target: str) -> dict[str, NDArray[Any]]:
         return {target: self.mean, f"{target}_sd": self.sd, f"{target}_q05": self.q05, f"{target}_q95": self.q95}

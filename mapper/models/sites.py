@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict
 
 from mapper import crs
@@ -29,6 +29,17 @@ _NEAR_SPACINGS = 1 / 3
 _AMBIGUOUS = -1
 
 
+def geocentric_m(lonlat: ArrayLike) -> NDArray[np.float64]:
+    """(n, 3) on a sphere, so that distances can be taken between plots in any CRSs."""
+    lon, lat = np.radians(lonlat).reshape(-1, 2).T
+    return _EARTH_RADIUS_M * np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
+
+
+def same_place_m(side_m: float) -> float:
+    """Plots this close share over half their trees, as when one is measured again under a new id."""
+    return 0.4 * side_m
+
+
 class Sites(BaseModel):
     """The sites of a model's plots."""
 
@@ -45,10 +56,8 @@ class Sites(BaseModel):
 
     def spacing_m(self) -> float:
         """The median distance from a site's centre to the nearest other."""
-        lon, lat = np.radians(self.plot_lonlat).T
-        xyz_m = _EARTH_RADIUS_M * np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
         centres = np.zeros((len(self.names), 3))
-        np.add.at(centres, list(self.plot_sites), xyz_m)
+        np.add.at(centres, list(self.plot_sites), geocentric_m(self.plot_lonlat))
         centres /= np.bincount(self.plot_sites)[:, None]
         nearest = [np.partition(np.linalg.norm(centres - centre, axis=1), 1)[1] for centre in centres]
         return max(round(float(np.median(nearest))), _LEAST_SPACING_M)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from mapper.cells.cutouts import Cutout
 from mapper.cells.measurements import Measurements
+from mapper.models.calibration import LEAST_ESTIMATE
 from mapper.models.network.designs import Design
 from mapper.models.network.samples import Footprint, Sample, take_sample
 from mapper.models.network.voxels import Voxels, voxelise
@@ -16,8 +17,6 @@ from mapper.quality import FULL_COVERAGE, Quality
 
 # A footprint is flagged beyond these shares of the tallest plot, the lowest canopy and the fewest points.
 _TALLER, _LOWER, _SPARSER = 1.2, 0.8, 0.5
-# Exactly 0 is kept for bare footprints, which have no uncertainty either.
-LEAST_ESTIMATE = 1e-6
 
 
 class Domain(BaseModel):

@@ -63,9 +63,7 @@ class Fitter:
         checkpoint = self._checkpoint(f"fold-{fold}")
         if (outputs := checkpoint.load().get("outputs")) is None:
             network, _ = self._fit(start, plots[~test], groups[~test], fold, checkpoint, f"Training fold {fold}")
-            with torch.no_grad():
-                standard = network.head(embed(network, plots[test].samples, plots.footprint))
-            outputs = standard * network.target_scale + network.target_centre
+            outputs = predict(network, plots[test])
             checkpoint.save({"outputs": outputs})
         return outputs.cpu().numpy()
 
@@ -116,6 +114,11 @@ class Fitter:
 
     def _checkpoint(self, name: str) -> Checkpoint:
         return Checkpoint(self.checkpoints / f"{name}.safetensors")
+
+
+@torch.no_grad()
+def predict(network: Network, plots: Examples) -> torch.Tensor:
+    return network.head(embed(network, plots.samples, plots.footprint)) * network.target_scale + network.target_centre
 
 
 def _positions(targets: Sequence[str], start: Start) -> list[int | None]:

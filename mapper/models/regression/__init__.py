@@ -1,1 +1,1 @@
-"""The hierarchical Bayesian regression."""
+"""Models of the lidar variables: hierarchical Bayesian, mixed and linear regression, and the random forest."""

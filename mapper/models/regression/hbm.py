@@ -1,173 +1,98 @@
-"""Fit the hierarchical Bayesian model with PyMC and nutpie. docs/model.md gives it in full.
+"""The priors of the hierarchical Bayesian models, and sampling under them. docs/model.md gives both in full."""
 
-Given the four scale parameters the model is linear and Gaussian, so the coefficients and site effects are
-integrated out of the likelihood and then drawn from their exact conditionals. The sampler meets no funnel
-and no collinearity, its cost does not grow with the plots, and one compiled model serves any table.
-"""
-
-import logging
-import warnings
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
+from scipy.special import erf, ndtr, ndtri
 
-from mapper.errors import ConvergenceError, InputError
 from mapper.models.draws import Draws
-from mapper.models.regression.posterior import Posterior
-from mapper.models.regression.predictors import FAMILY, Scaling, canopy_height_m, raw_predictors
+from mapper.models.prediction import KEPT_DRAWS
+from mapper.models.regression.likelihood import Scales
+from mapper.models.regression.mixed import Reml
+from mapper.models.regression.options import Schedule
+from mapper.models.regression.posterior import Terms
+from mapper.models.regression.sampler import Convergence, sample
 
-logging.getLogger("pytensor.configdefaults").setLevel(logging.ERROR)  # asks for a C compiler, which is not used
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # notices of upcoming releases
-    import arviz
-    import nutpie
-    import pymc
-    import pytensor
-    import pytensor.tensor as pt
-
-FEWEST_PLOTS = 8
-KEPT_DRAWS = 1000
-CHAINS = 4
-# Vehtari et al. (2021), Bayesian Analysis 16(2).
-HIGHEST_RHAT = 1.01
-LOWEST_ESS = 400
-# On the scale of the standardised response.
-_INTERCEPT_SD, _SITE_SD_SCALE, _SIGMA_SCALE, _TAU_SCALE = 2.0, 0.5, 1.0, 1.0
-_COEFFICIENTS = 1 + len(FAMILY)
+# All on the scale of the standardised response.
+_INTERCEPT_SD, _SITE_SD_SCALE, _SIGMA_SCALE = 2.0, 0.5, 1.0
+# Keeps the covariance invertible on plots that a model fits exactly.
+_LEAST_SIGMA = 1e-3
+# Priors from the MEM come from the same plots. At twice its errors, they count those 1.25 times and not twice.
+_WIDENING = 2.0
+# A normal's tails beyond this cannot be told from 0 and 1.
+_LARGEST_NORMAL = 7.0
 
 
 @dataclass(frozen=True)
-class Attempt:
-    tune: int
-    draws: int
-    target_accept: float
+class Prior:
+    """Normal coefficients, half-normal scales, and a uniform (LKJ 1) matrix of correlations between site effects.
 
+    A point of the sampler holds the families' τ, the site deviations, σ and the partial correlations. Each is
+    mapped from a standard normal, on which scale the posterior too is nearly normal.
+    """
 
-ATTEMPTS = (Attempt(400, 1000, 0.9), Attempt(1000, 2500, 0.97), Attempt(3000, 10_000, 0.995))
+    mean: NDArray[np.float64]
+    sd: NDArray[np.float64]
+    """Of each coefficient, before it is multiplied by its family's τ ~ half-normal(1)."""
+    family: NDArray[np.int64]
+    """From 1; 0 has no τ."""
+    site_sd_scale: NDArray[np.float64]
+    sigma_scale: float
 
+    @classmethod
+    def shrinking(cls, families: list[tuple[int, float]], site_columns: int) -> "Prior":
+        """Each family, given as its size and the scale of its τ, shares a total deviation τ equally."""
+        sizes, tau_scales = zip(*families, strict=True)
+        sd = np.r_[_INTERCEPT_SD, np.repeat(tau_scales / np.sqrt(sizes), sizes)]
+        family = np.repeat(np.arange(len(sizes) + 1), [1, *sizes])
+        return cls(np.zeros(len(sd)), sd, family, np.full(site_columns, _SITE_SD_SCALE), _SIGMA_SCALE)
 
-@dataclass(frozen=True)
-class Convergence:
-    """The worst values over all sampled parameters."""
-
-    rhat: float
-    ess: float
-    """The lower of the bulk and tail effective sample sizes."""
-    divergences: int
-    attempts: int
+    @classmethod
+    def around(cls, mem: Reml) -> "Prior":
+        """With few sites the MEM often finds a deviation of 0, which is no evidence that there is none."""
+        estimates, errors = mem.coefficients
+        site_sd = np.maximum(mem.site_sd, mem.sigma / 4)
+        no_family = np.zeros(len(errors), np.int64)
+        return cls(estimates, _WIDENING * errors, no_family, _WIDENING * site_sd, _WIDENING * mem.sigma)
 
     @property
-    def passed(self) -> bool:
-        return self.rhat <= HIGHEST_RHAT and self.ess >= LOWEST_ESS and self.divergences == 0
+    def parameters(self) -> int:
+        q = len(self.site_sd_scale)
+        return int(self.family.max()) + 1 + q * (q + 1) // 2
+
+    def unpack(self, points: NDArray[np.float64]) -> tuple[Scales, NDArray[np.float64]]:
+        """The scales at (n, parameters) points, and the log density of the prior there."""
+        families, q, count = self.family.max(), len(self.site_sd_scale), len(points)
+        normal, tilts = np.split(points.clip(-_LARGEST_NORMAL, _LARGEST_NORMAL), [families + q + 1], axis=1)
+        tau, site_sd, sigma = np.split(-ndtri(ndtr(-normal) / 2), [families, -1], axis=1)
+        # Lewandowski, Kurowicka and Joe (2009), Journal of Multivariate Analysis 100(9): the C-vine.
+        rows, columns = np.tril_indices(q, -1)
+        partial = erf(tilts / np.sqrt(2))
+        root = np.tile(np.eye(q), (count, 1, 1))
+        root[:, rows, columns] = partial
+        root[:, :, 1:] *= np.sqrt(1 - root[:, :, :-1] ** 2).cumprod(axis=2)
+        log_prior = np.log1p(-(partial**2)) @ (q - 2 - columns) / 2 - (points**2).sum(axis=1) / 2
+        prior_sd = np.insert(tau, 0, 1, axis=1)[:, self.family] * self.sd
+        site_root = (site_sd * self.site_sd_scale)[:, :, None] * root
+        return Scales(prior_sd, site_root, sigma[:, 0] * self.sigma_scale + _LEAST_SIGMA), log_prior
 
 
-def fit_hbm(
-    target: str,
-    variables: NDArray[np.float32],
-    values: NDArray[np.float64],
-    sites: NDArray[np.int64],
-    *,
-    site_count: int,
-    seed: int,
-) -> tuple[Posterior, Convergence]:
-    """Fit on plots that all have canopy and a value. `sites` numbers them from 0 to `site_count` - 1."""
-    response = np.sqrt(values / canopy_height_m(variables))
-    centre, scale = response.mean(), response.std()
-    if values.min() == values.max() or scale == 0:
-        raise InputError(f"{target} does not vary between the plots, so there is nothing to fit. Check its column.")
-    raw = raw_predictors(variables)
-    scaling = Scaling.learn(raw)
-    table = np.column_stack([np.ones(len(raw)), scaling.apply(raw)[0], (response - centre) / scale])
-    plots = np.bincount(sites, minlength=site_count).astype(np.float64)
-    means = np.zeros((site_count, table.shape[1]))
-    np.add.at(means, sites, table / plots[sites, None])
-    within = table - means[sites]
-    data = {
-        "scatter": within.T @ within,
-        "site_means": means,
-        "site_plots": plots,
-        # One site cannot be told from the intercept.
-        "has_sites": np.array([float(np.count_nonzero(plots) > 1)]),
-    }
-    draws, convergence = _sample(target, data, seed)
+def sample_scales(
+    terms: Terms, prior: Prior, schedule: Schedule, rng: np.random.Generator
+) -> tuple[NDArray[np.float64], Convergence]:
+    """Chains of the points that `Prior.unpack` takes."""
+    model = terms.model(prior.mean)
 
-    rng = np.random.default_rng(seed)
-    kept = rng.choice(len(draws["sigma"]), KEPT_DRAWS, replace=False)
-    beta, sigma = draws["beta"][kept].T, draws["sigma"][kept]
-    site_sd = draws["site_sd"][kept] * data["has_sites"]
-    # A site's effect is its mean residual, shrunk by the share of that mean's variance which sites explain.
-    between = plots[:, None] * site_sd**2
-    shrinkage = between / (between + sigma**2)
-    effects = shrinkage * (means[:, -1:] - means[:, :-1] @ beta)
-    effects += site_sd * np.sqrt(1 - shrinkage) * rng.standard_normal(effects.shape)
-    arrays = (centre + scale * beta[0], scale * beta[1:], scale * effects, scale * site_sd, scale * sigma)
-    return Posterior(scaling, Draws(*(np.ascontiguousarray(array, np.float32) for array in arrays))), convergence
+    def log_density(points: NDArray[np.float64]) -> NDArray[np.float64]:
+        scales, log_prior = prior.unpack(points)
+        return log_prior + model.log_likelihood(scales)
+
+    return sample(log_density, prior.parameters, schedule, rng)
 
 
-def _sample(target: str, data: dict[str, NDArray[np.float64]], seed: int) -> tuple[dict[str, Any], Convergence]:
-    """Draws by parameter, with the chains joined, from the first attempt that converges."""
-    model = compiled_model().with_data(**data)
-    for number, attempt in enumerate(ATTEMPTS, 1):
-        with threadpool_limits(1):  # on matrices this small, BLAS threads only fight the chains
-            trace = nutpie.sample(
-                model,
-                chains=CHAINS,
-                tune=attempt.tune,
-                draws=attempt.draws,
-                target_accept=attempt.target_accept,
-                seed=seed * len(ATTEMPTS) + number,
-                save_warmup=False,
-                progress_bar=False,
-            )
-        chains = {name: trace.posterior[name].to_numpy() for name in ("tau", "site_sd", "sigma", "beta")}
-        convergence = _diagnose(chains, int(trace.sample_stats["diverging"].sum()), number)
-        if convergence.passed:
-            return {name: draws.reshape(-1, *draws.shape[2:]) for name, draws in chains.items()}, convergence
-    raise ConvergenceError(
-        f"The model for {target} did not converge in {len(ATTEMPTS)} attempts: R-hat {convergence.rhat:.3f} "
-        f"(at most {HIGHEST_RHAT}), effective sample size {convergence.ess:.0f} (at least {LOWEST_ESS}), "
-        f"{convergence.divergences} divergences (none allowed). Check the plots for wrong values, or add more."
-    )
-
-
-def _diagnose(chains: dict[str, NDArray[np.float64]], divergences: int, attempts: int) -> Convergence:
-    series = np.concatenate([np.atleast_3d(draws) for draws in chains.values()], axis=2).transpose(2, 0, 1)
-    rhat = np.max([arviz.rhat(draws) for draws in series])
-    bulk = [arviz.ess(draws, method="bulk") for draws in series]
-    tail = [arviz.ess(draws, method="tail", prob=(0.05, 0.95)) for draws in series]
-    return Convergence(float(rhat), float(np.min([bulk, tail])), divergences, attempts)
-
-
-@cache
-def compiled_model() -> Any:
-    size = _COEFFICIENTS + 1
-    # Without this, PyTensor would also build C code that is never sampled from.
-    with pytensor.config.change_flags(cxx=""), pymc.Model() as model:
-        # Sufficient statistics of the table [1, predictors, response].
-        scatter = pymc.Data("scatter", np.eye(size))
-        site_means = pymc.Data("site_means", np.zeros((2, size)))
-        site_plots = pymc.Data("site_plots", np.ones(2))
-        has_sites = pymc.Data("has_sites", np.ones(1))
-
-        tau = pymc.HalfNormal("tau", _TAU_SCALE, shape=2)
-        site_sd = pymc.HalfNormal("site_sd", _SITE_SD_SCALE)
-        sigma = pymc.HalfNormal("sigma", _SIGMA_SCALE)
-        prior_sd = pt.concatenate([[_INTERCEPT_SD], (tau / np.sqrt(np.bincount(FAMILY)))[FAMILY], [1.0]])
-
-        # tableᵀ V⁻¹ table, for the covariance V of site effects and residuals.
-        inflation = 1 + site_plots * has_sites[0] * (site_sd / sigma) ** 2
-        gram = (scatter + (site_means.T * (site_plots / inflation)) @ site_means) / sigma**2
-        # One factor gives the determinant, the quadratic form (its last entry), and the conditional mean.
-        root = pt.linalg.cholesky(np.eye(size) + gram * prior_sd[:, None] * prior_sd)
-        diagonal = pt.diagonal(root)
-        log_det = pt.log(diagonal[:-1]).sum() + site_plots.sum() * pt.log(sigma) + pt.log(inflation).sum() / 2
-        pymc.Potential("likelihood", -log_det - diagonal[-1] ** 2 / 2)
-
-        noise = pymc.Normal("noise", shape=_COEFFICIENTS)
-        unit_beta = pt.linalg.solve_triangular(root[:-1, :-1].T, root[-1, :-1] + noise, lower=False)
-        pymc.Deterministic("beta", prior_sd[:-1] * unit_beta)
-        return nutpie.compile_pymc_model(model, freeze_model=False)
+def fit_hbm(terms: Terms, prior: Prior, schedule: Schedule, rng: np.random.Generator) -> tuple[Draws, Convergence]:
+    chains, convergence = sample_scales(terms, prior, schedule, rng)
+    points = chains.reshape(-1, prior.parameters)
+    kept = rng.choice(points, KEPT_DRAWS, replace=len(points) < KEPT_DRAWS)
+    return terms.draws(prior.unpack(kept)[0], rng, prior.mean), convergence

@@ -1,0 +1,23 @@
+"""Dataclasses of arrays and numbers, to and from the named arrays that a model stores."""
+
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from typing import Any, TypeVar, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+def to_arrays(value: object, name: str) -> dict[str, NDArray[Any]]:
+    if not is_dataclass(value):
+        return {name: np.asarray(value)}
+    return {key: a for field, part in vars(value).items() for key, a in to_arrays(part, f"{name}.{field}").items()}
+
+
+def from_arrays(kind: type[T], arrays: Mapping[str, NDArray[Any]], name: str) -> T:
+    if is_dataclass(kind):
+        return kind(**{f: from_arrays(part, arrays, f"{name}.{f}") for f, part in get_type_hints(kind).items()})
+    array: Any = arrays[name]
+    return array if array.ndim else kind(array.item())  # type: ignore[call-arg]

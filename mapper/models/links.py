@@ -1,0 +1,33 @@
+"""The scales on which a model's errors are normal, and the way back from each."""
+
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Far above any target, and still safe to square in float32.
+_LARGEST_EXPONENT = 20
+
+
+class Link(StrEnum):
+    ROOT = "root"
+    LOG = "log"
+    IDENTITY = "identity"
+
+    def back(self, eta: NDArray[np.floating]) -> NDArray[np.floating]:
+        if self is Link.ROOT:
+            return np.square(eta)
+        return np.exp(np.minimum(eta, _LARGEST_EXPONENT)) if self is Link.LOG else eta
+
+    def moments(
+        self, mu: NDArray[np.floating], variance: NDArray[np.floating]
+    ) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
+        """For η ~ N(μ, σ²), with draws on the last axis: the mean of `back(η)`, and its variance over all draws."""
+        count = len(variance)
+        if self is Link.ROOT:
+            squares = np.square(mu)
+            return squares + variance, (4 * (squares @ variance) + 2 * (variance @ variance)) / count
+        if self is Link.LOG:
+            mean = self.back(mu + variance / 2)
+            return mean, np.square(mean) @ (self.back(variance) - 1) / count
+        return mu, np.full(mu.shape[:-1], variance.mean())
