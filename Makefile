@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench bench-networks gpu-check
+.PHONY: demo test lint bench bench-fitting bench-networks gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/mapper demo demo
@@ -17,7 +17,10 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py build/bench $(BENCH_OPTIONS)
-	$(BIN)/python benchmarks/accuracy.py build/accuracy
+	PYTHONPATH=tests $(BIN)/python benchmarks/accuracy.py build/accuracy
+
+bench-fitting: $(INSTALLED)
+	$(BIN)/python benchmarks/fitting_speed.py build/fitting $(BENCH_OPTIONS)
 
 bench-networks: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python benchmarks/network_speed.py build/networks $(BENCH_OPTIONS)

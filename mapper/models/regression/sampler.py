@@ -22,7 +22,7 @@ HIGHEST_RHAT = 1.01
 LOWEST_ESS = 400
 ATTEMPTS = 4
 _FREEDOM = 7
-_WARMUP_ROUNDS, _MOST_ROUNDS = 4, 30
+_WARMUP_ROUNDS, _MOST_ROUNDS, _POINTS_PER_PARAMETER = 4, 30, 150
 # Weights are flattened until they are worth this share of their number, so that a proposal never collapses.
 _USEFUL_SHARE = 0.15
 
@@ -78,10 +78,10 @@ class _Proposal:
 def sample(
     log_density: LogDensity, parameters: int, schedule: Schedule, rng: np.random.Generator
 ) -> tuple[NDArray[np.float64], Convergence]:
-    """(chains, draws, parameters), from the first attempt that converges. Each retry is four times as long."""
+    """(chains, draws, parameters), from the first attempt that converges. Each retry is three times as long."""
     proposal = _Proposal(np.zeros(parameters), np.eye(parameters))
     for attempt in range(1, ATTEMPTS + 1):
-        warmup, length = 4 ** (attempt - 1) * np.array([schedule.warmup, schedule.iterations - schedule.warmup])
+        warmup, length = 3 ** (attempt - 1) * np.array([schedule.warmup, schedule.iterations - schedule.warmup])
         proposal = _warm_up(log_density, proposal, schedule.chains * warmup // _WARMUP_ROUNDS, rng)
         chains = np.array([_chain(*proposal.draw(log_density, length, rng), rng) for _ in range(schedule.chains)])
         chains = chains[:, :: schedule.thin]
@@ -97,7 +97,7 @@ def sample(
 
 def _warm_up(log_density: LogDensity, proposal: _Proposal, count: int, rng: np.random.Generator) -> _Proposal:
     """Starting from the prior, move the proposal by tempered steps until it has the posterior's moments."""
-    settled = 0
+    settled, count = 0, max(count, _POINTS_PER_PARAMETER * len(proposal.centre))
     for number in range(1, _MOST_ROUNDS + 1):
         proposal, whole = _Proposal.matching(*proposal.draw(log_density, count, rng))
         settled += whole

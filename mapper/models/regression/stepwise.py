@@ -8,6 +8,8 @@ from scipy.special import stdtr
 
 ENTER_P, REMOVE_P = 0.05, 0.10
 VARYING = 3
+# Sites often choose near twins, such as H90 and H95, whose slopes no data could tell apart.
+_ALIKE = 0.9
 # With a few plots and a hundred candidates some model always fits exactly. A search stops well short of that.
 _PLOTS_PER_VARIABLE, _FEWEST_PLOTS = 4, 5
 # A variable that the chosen ones explain to within this share of its variance adds nothing.
@@ -35,7 +37,11 @@ def select_varying(x: NDArray[np.float64], y: NDArray[np.float64], sites: NDArra
         for rank, column in enumerate(select(x[rows], y[rows]), 1):
             votes[column] += 1
             merits[column] += rows.sum() / rank
-    return sorted(votes, key=lambda column: (-votes[column], -merits[column], column))[:VARYING]
+    kept: list[int] = []
+    for column in sorted(votes, key=lambda column: (-votes[column], -merits[column], column)):
+        if len(kept) < VARYING and all(abs(np.corrcoef(x[:, column], x[:, other])[0, 1]) < _ALIKE for other in kept):
+            kept.append(column)
+    return kept
 
 
 def _search(correlation: NDArray[np.float64], count: int) -> list[int]:
