@@ -11,8 +11,10 @@ terms <- paste(paste(fixed, collapse = " + "), "+ (1 +", paste(varying, collapse
 # Logarithms, standardised by the training plots and held to their range.
 prepare <- function(train, table) {
   for (name in unique(c("y", fixed, varying))) {
-    own <- log(train[[name]])
-    held <- pmin(pmax(log(table[[name]]), min(own)), max(own))
+    values <- train[[name]]
+    shift <- if (min(values) > 0) 0 else 0.1 * (mean(values) - min(values)) - min(values)
+    own <- log(values + shift)
+    held <- log(pmin(pmax(table[[name]], min(values)), max(values)) + shift)
     table[[name]] <- (held - mean(own)) / sqrt(mean((own - mean(own))^2))
   }
   table
