@@ -124,6 +124,7 @@ def test_predictions_are_written_as_text_and_never_over_the_plots(model, tmp_pat
         ({"split": "site", "cv": 3}, "not both"),
         ({"by": "owner"}, "no column 'owner'"),
         ({"predictors": "stems_ha"}, "Leave out --lidar"),
+        ({"units": {"x": "ft"}}, "--unit cannot set 'x'"),
         ({"units": {"agb": "kg/ha"}}, "--unit cannot set 'agb'"),
         ({"target": "agb_mg_ha=radius_m"}, "not plausible under a canopy of"),
         ({"lidar": None}, "has no lidar"),

@@ -128,7 +128,9 @@ def test_vector_files_read_like_their_csv(suffix, tmp_path):
 )
 def test_units_are_converted(name, heading, unit, value, expected, tmp_path):
     file = saved(tmp_path, f"plot_id,x,y,radius_m,{heading}\na,1,2,10,{value}")
-    assert load(file, {name: heading}, units=unit and {name: unit}).values[name][0] == pytest.approx(expected, rel=1e-4)
+    assert load(file, {name: heading}, units=unit and {name.upper(): unit}).values[name][0] == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(

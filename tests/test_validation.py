@@ -101,8 +101,11 @@ def test_a_fold_learns_nothing_from_its_own_plots(kind, tmp_path):
 
 
 def test_the_test_plots_of_a_split_are_scored_by_the_saved_model_and_new_to_it(tmp_path):
-    table = made_up(tmp_path, role=["test" if i % 6 == 0 or i < 12 else "train" for i in range(60)])
-    fitted = mapper.fit(table, target="agb", predictors="height", split="role", output=tmp_path / "model")
+    table = made_up(tmp_path, role=["test" if i % 6 == 0 or i < 12 else "" for i in range(60)])
+    options = {"target": "agb", "predictors": "height", "split": "role", "output": tmp_path / "model"}
+    with pytest.raises(InputError, match=r"line 15 \(plot 013\) has no role.*--fill role=train"):
+        mapper.fit(table, **options)
+    fitted = mapper.fit(table, fill={"role": "train"}, **options)
     again = mapper.validate(table, model=tmp_path / "model", by="role", output=tmp_path / "report").targets["agb"]
     assert (fitted.sites, fitted.targets["agb"]["plots"], again["plots"]) == (5, 40, 20)
     assert again["validation"]["rmse"] == pytest.approx(fitted.targets["agb"]["validation"]["rmse"], rel=0.01)

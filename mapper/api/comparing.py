@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mapper.api.evaluation import FILES, LEFT_OUT, REPORT, SCORE_NAMES, SCORES, Evaluation
+from mapper.api.evaluation import FILES, LEFT_OUT, REPORT, SCORE_NAMES, SCORES, Evaluation, clear_results
 from mapper.api.field_data import LeftOut, target_columns
 from mapper.api.options import Sources, as_list, check_range, check_run
 from mapper.api.plot_source import PlotSource
@@ -131,8 +131,8 @@ def _claim(folder: Location, entries: Sequence[_Entry], *, overwrite: bool) -> N
 def _run(study: Study, entries: Sequence[_Entry], folder: Location) -> Comparison:
     """A model that cannot be fitted does not cost the user the others."""
     (folder / _MARK).write_bytes(b"")
-    for name in (COMPARISON, SCORES, LEFT_OUT, REPORT):
-        (folder / name).remove()
+    (folder / COMPARISON).remove()
+    clear_results(folder)
     results, failures = [], []
     for entry in entries:
         try:

@@ -19,6 +19,12 @@ HELD_OUT, SCORES, LEFT_OUT, REPORT = FILES = ("held_out.csv", "scores.csv", "lef
 SCORE_NAMES = [field.name for field in fields(Scores)]
 
 
+def clear_results(folder: Location) -> None:
+    """So that an interrupted run leaves no earlier model's results beside a new one."""
+    for name in FILES:
+        (folder / name).remove()
+
+
 def check_by(data: FieldData, by: Sequence[str]) -> None:
     for column in by:
         data.table.require(column)
@@ -44,7 +50,8 @@ class Evaluation:
         if len(self.data.sites.names) > 1:
             groupings["site"] = by_label(self.data.site_names)
         groupings[f"observed {target}"] = by_class(observed)
-        groupings |= {self.data.table.heading(column): self._groups(column) for column in self.by}
+        for column in self.by:
+            groupings.setdefault(self.data.table.heading(column), self._groups(column))
         return {
             by: {name: found for name, rows in groups.items() if (found := score(observed[rows], held_out[:, rows]))}
             for by, groups in groupings.items()
@@ -84,8 +91,6 @@ class Evaluation:
         for name, (header, rows) in tables.items():
             if rows:
                 write_table(folder / name, header, rows)
-            else:
-                (folder / name).remove()
         targets = [
             TargetReport(t, data.values[t], found, data.site_names, breakdowns[t], facts.get(t, {}))
             for t, found in self.held_out.items()

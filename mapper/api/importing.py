@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mapper.api.evaluation import FILES
+from mapper.api.evaluation import FILES, clear_results
 from mapper.api.field_data import UNNAMED_SITE, target_columns
 from mapper.api.options import as_list
 from mapper.errors import InputError
@@ -73,9 +73,8 @@ def import_checkpoint(
         sites=Sites(names=(UNNAMED_SITE,), plot_sites=(), plot_lonlat=()),
         network=NetworkCard(design=network.design, footprint=footprint, domain=None),
     )
+    clear_results(folder)
     Model(card, dict.fromkeys(targets, TargetModel())).save(folder, weights.to_bytes(network))
-    for name in FILES:
-        (folder / name).remove()
     stage.advance()
     return ImportSummary(str(folder), kind, entry, sum(p.numel() for p in network.parameters()), targets)
 

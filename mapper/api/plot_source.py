@@ -14,7 +14,7 @@ from mapper.engine.placing import Archive, Placed
 from mapper.engine.plots import Scan, Scanner
 from mapper.errors import InputError, listing
 from mapper.field.formats import read_table
-from mapper.field.plots import COLUMNS, Plot, predictor_headings, read_plots, read_target
+from mapper.field.plots import COLUMNS, SIZES, Plot, predictor_headings, read_plots, read_target
 from mapper.field.table import Reading
 from mapper.lidar.datum import holds_heights
 from mapper.models.network.samples import Footprint
@@ -65,7 +65,7 @@ class PlotSource:
         for name in filter(self.reading.columns.get, self.reading.columns):
             table.require(name)
         headings = predictor_headings(table, predictors, [*targets, *reserved])
-        self.reading.check([*COLUMNS, *targets, *headings])
+        self.reading.check([*targets, *SIZES], [*COLUMNS, *predictors, *headings, *reserved])
         plots = read_plots(table, outlines=not predictors)
         values = {name: read_target(table, name, plots) for name in targets}
         data = FieldData(table, np.arange(len(plots)), plots, values, tuple(headings))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mapper.api.evaluation import FILES, Evaluation, check_by
+from mapper.api.evaluation import FILES, Evaluation, check_by, clear_results
 from mapper.api.field_data import FieldData, LeftOut, target_columns
 from mapper.api.networks import check_datum, warn_of_uncalibrated
 from mapper.api.options import Sources, as_list, check_run, claim_table
@@ -154,6 +154,7 @@ def validate(
         results = {name: result | {"calibration": calibrated.overall(name)} for name, result in results.items()}
     elif folder:
         (folder / _MARK).write_bytes(b"")
+        clear_results(folder)
         evaluation.write(folder, f"Model {fitted.card.kind} on independent plots", fitted.card.fit)
     return ValidationSummary(results, str(folder) if folder else None, data.left_out)
 
@@ -231,6 +232,7 @@ def _save_calibrated(
         "earlier_lonlat": card.earlier_lonlat + other.plot_lonlat,
         "seen_rows": card.seen_rows + data.row_digests,
     }
+    clear_results(folder)
     replace(calibrated, card=card.model_copy(update=changes)).save(folder, model.read_weights())
     after.write(folder, f"Model {card.kind}, calibrated", facts)
     return after

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mapper.api.evaluation import Evaluation, check_by
+from mapper.api.evaluation import Evaluation, check_by, clear_results
 from mapper.api.field_data import FieldData
 from mapper.api.networks import warn_of_uncalibrated
 from mapper.api.plot_source import PlotSource
@@ -176,6 +176,7 @@ class Study:
             **(changes or {}),
         )
         model = Model(card, {target: fit.model for target, fit in fits.items()})
+        clear_results(folder)
         model.save(folder, weights)
         evaluation.write(folder, f"Model {kind}", card.fit)
         warn_of_uncalibrated(model)

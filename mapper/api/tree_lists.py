@@ -58,7 +58,8 @@ def plots(
     """
     protocol = _protocol(equation, volume_equation, min_dbh, subplots or {}, only or {})
     reading = Reading(columns or {}, fill or {}, units or {})
-    reading.check([*COLUMNS, *MEASURES, *(name for parsed in protocol.equations.values() for name in parsed.names)])
+    named = [name for parsed in protocol.equations.values() for name in parsed.names]
+    reading.check([*MEASURES, *SIZES], [*COLUMNS, *named, *protocol.only])
     sources = [table_location(source)[0] for source in (trees, plots) if source is not None]
     file = None if output is None else claim_table(Location.of(output), sources, overwrite=overwrite)
     tree_table = read_table(trees, ["plot_id", "dbh_cm"], reading)

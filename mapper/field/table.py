@@ -61,18 +61,23 @@ class Reading:
     """The value of blank cells, and of all if there is no such column."""
     units: Mapping[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for option, given in list(vars(self).items()):
+            object.__setattr__(self, option, {key(name): value for name, value in given.items()})
+
     def headings(self, name: str) -> list[str]:
         """Those that may stand for our name, best first."""
-        if name in self.columns:
-            return [self.columns[name]] if self.columns[name] else []
+        if key(name) in self.columns:
+            return list(filter(None, [self.columns[key(name)]]))
         return [name, *_ALIASES.get(name, ())]
 
-    def check(self, names: Iterable[str]) -> None:
-        known = {key(name) for name in names}
-        for option, given in (("--column", self.columns), ("--fill", self.fill), ("--unit", self.units)):
-            for name in given:
-                if key(name) not in known:
-                    raise InputError(f"{option} cannot set {name!r}. {choices(name, sorted(known))}")
+    def check(self, quantities: Sequence[str], others: Sequence[str]) -> None:
+        """Refuse names that would go unheeded."""
+        every = [*quantities, *others]
+        options = ("--column", self.columns, every), ("--fill", self.fill, every), ("--unit", self.units, quantities)
+        for option, given, known in options:
+            for name in sorted(given.keys() - map(key, known)):
+                raise InputError(f"{option} cannot set {name!r}. {choices(name, dict.fromkeys(known))}")
 
 
 def _decimal_marks(texts: Iterable[str]) -> set[str]:
@@ -106,7 +111,7 @@ class Table:
 
     def heading(self, name: str) -> str:
         position = self.position(name)
-        return self.reading.columns.get(name) or name if position is None else self.header[position]
+        return self.reading.columns.get(key(name)) or name if position is None else self.header[position]
 
     def has(self, name: str) -> bool:
         return self.position(name) is not None or self._filler(name) != ""
@@ -145,7 +150,7 @@ class Table:
             raise InputError(f"{self.where(row)}: {self.heading(name)} is {value}, {rule}")
 
     def _filler(self, name: str) -> str:
-        text = next((str(value).strip() for given, value in self.reading.fill.items() if key(given) == key(name)), "")
+        text = str(self.reading.fill.get(key(name), "")).strip()
         return Typed(text) if re.fullmatch(r"-?\d+(\.\d+)?", text) else text
 
     @cached_property

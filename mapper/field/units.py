@@ -77,7 +77,7 @@ def read_quantity(
     table.refuse(name, values, converted > highest, f"which is over the limit of {limit}. {advice}")
     low, high = quantity.usual_median
     median = np.median(converted[converted > 0]) if (converted > 0).any() else low
-    if name not in table.reading.units and not low <= median <= high:
+    if key(name) not in table.reading.units and not low <= median <= high:
         raise InputError(
             f"{table.file}: the median of {table.heading(name)} would be {median:,g} {own}, which is not "
             f"plausible. Give its unit with --unit {name}=UNIT, even if that is {own}."
@@ -89,8 +89,8 @@ def _stated_unit(table: Table, name: str, quantity: Quantity) -> str:
     """By the user, or else by the end of the heading. Blank if by neither."""
     units = {_spelling(unit): unit for unit in quantity.factors}
     known = f"Choose from: {listing(units.values(), 40)}." if units else "Its name does not end in a unit."
-    if name in table.reading.units:
-        if (unit := units.get(_spelling(given := table.reading.units[name]))) is None:
+    if key(name) in table.reading.units:
+        if (unit := units.get(_spelling(given := table.reading.units[key(name)]))) is None:
             raise InputError(f"--unit cannot convert {name} from {given!r}. {known}")
         return unit
     heading = f"_{_spelling(table.heading(name))}"
