@@ -3,11 +3,13 @@
 import argparse
 import csv
 import os
+import subprocess
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import rasterio
+from process import MAPPER
 from stands import cleared_stands, young_stands
 
 import mapper
@@ -57,6 +59,12 @@ def real_plots(work: Path, data: Path) -> None:
             own = "{plots} | {r2:.3f} | {rmse:.1f} | {relative_bias:+.1%} | {coverage:.0%}".format(**first)
             other = "{model} {r2:.3f}, {rmse:.1f} ({rmse_difference_q05:+.1f} to {rmse_difference_q95:+.1f})"
             print(name, target, found.design, own, *(other.format(**row) for row in others), sep=" | ", flush=True)
+
+
+def published_method(work: Path, data: Path) -> None:
+    config = Path(__file__).parents[1] / "configs/bamboo-method.toml"
+    options = ["--config", config, "-o", work / "published", "--overwrite"]
+    subprocess.run([MAPPER, "compare", data / "plots/vercors/plots.csv", *options], check=True)
 
 
 def shuffled_targets(work: Path, data: Path, kinds: list[str]) -> None:
@@ -110,6 +118,7 @@ def main() -> None:
     if options.data:
         real_plots(options.work, options.data)
         unlike_stands(options.work, options.data)
+        published_method(options.work, options.data)
         shuffled_targets(options.work, options.data, options.shuffled)
     else:
         print("No real data was given, so only simulated forests are scored.")

@@ -58,6 +58,8 @@ def test_a_short_training_scores_held_out_sites_with_honest_intervals(network):
         "weights.safetensors",
         "draws.npz",
         "held_out.csv",
+        "scores.csv",
+        "report.html",
     }
 
 

@@ -36,7 +36,7 @@ _ALIASED = 1e-3
 class Fit:
     model: TargetModel
     facts: dict[str, Any]
-    """`effects` or `importance` by predictor, and where they apply, `fixed`, `varying` and `convergence`."""
+    """Those of docs/outputs.md that apply to its kind."""
 
 
 def fit_regression(
@@ -74,7 +74,10 @@ def _shrinkage(
     draws, convergence = fit_hbm(terms, Prior.shrinking(families, terms.site_columns), recipe.schedule, rng)
     pairs = combinations_with_replacement(range(1, predictors.axes.shape[1] + 1), 2)
     effects = _effects(draws, dict(enumerate([*names, *(f"axis {a} × axis {b}" for a, b in pairs)])))
-    return Fit(TargetModel(Posterior(predictors, draws)), {"convergence": asdict(convergence), "effects": effects})
+    facts: dict[str, Any] = {"height_power": round(basis.height_power, 2)} if recipe.from_lidar else {}
+    return Fit(
+        TargetModel(Posterior(predictors, draws)), facts | {"convergence": asdict(convergence), "effects": effects}
+    )
 
 
 def _families(recipe: Recipe) -> tuple[Sources, list[str], int]:
