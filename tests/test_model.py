@@ -139,6 +139,17 @@ def test_a_big_stem_on_an_almost_bare_plot_does_not_upset_the_fit():
     assert np.median(np.abs(after.mean / before.mean - 1)) < 0.03
 
 
+def test_intervals_can_hold_plots_with_nothing_on_them():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 5, (400, 1)).astype("f4")
+    values, sites = np.maximum(x[:, 0] + rng.normal(0, 0.7, 400), 0) ** 2, np.zeros(400, int)
+    grouping = Grouping(sites, np.arange(400), np.empty((400, 0)))
+    model = fit_regression(Recipe.of("hbm", ["x"]), "y", x, values, grouping, rng).model
+    found = model.predict(footprints(x), 0, sites, 0)
+    assert np.mean(found.q05[values == 0] == 0) > 0.85
+    assert found.mean.mean() == pytest.approx(values.mean(), rel=0.02)
+
+
 def test_the_sampler_finds_a_narrow_skewed_posterior_far_from_the_prior():
     """The logarithms of gamma variates, whose moments are known."""
     shapes, rates = np.array([2, 30, 5000]), np.array([1, 2, 50_000])

@@ -82,7 +82,7 @@ class Reading:
 
 def _decimal_marks(texts: Iterable[str]) -> set[str]:
     """The marks that some text needs in order to be a number. "1,234" fits both, and so needs neither."""
-    written = (text for text in set(texts) if not isinstance(text, Typed))
+    written = {text for text in texts if not isinstance(text, Typed)}
     fits = ([mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)] for text in written)
     return {marks[0] for marks in fits if len(marks) == 1}
 
@@ -138,11 +138,19 @@ class Table:
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """NaN where the value, or the whole column, is missing."""
+        if not self.has(name):
+            return np.full(len(self.rows), np.nan)
         texts = [text.replace("−", "-") if "−" in text else text for text in self.values(name)]
-        marks = _decimal_marks(texts)
-        if not marks and any(not isinstance(text, Typed) and {".", ","} & set(text) for text in texts):
+        # A long list repeats few values, so each is read once, at its first row.
+        first_rows = {text: row for row, text in reversed(list(enumerate(texts))) if not isinstance(text, Typed)}
+        marks = _decimal_marks(first_rows)
+        if not marks and any("." in text or "," in text for text in first_rows):
             marks = self._usual_marks
-        return np.array([self._number(text, marks or {"."}, row, name) for row, text in enumerate(texts)])
+        ordered = sorted(first_rows.items(), key=lambda item: item[1])
+        read = {text: self._number(text, marks or {"."}, row, name) for text, row in ordered}
+        numbers = np.array([float(text) if isinstance(text, Typed) else read[text] for text in texts])
+        self.refuse(name, numbers, np.isinf(numbers), "which is no measurement. Correct it, or leave it blank.")
+        return numbers
 
     def refuse(self, name: str, values: NDArray[np.float64], wrong: NDArray[np.bool_], rule: str) -> None:
         for row in np.flatnonzero(wrong)[:1]:
@@ -162,7 +170,7 @@ class Table:
     def _number(self, text: str, marks: set[str], row: int, name: str) -> float:
         if not text:
             return math.nan
-        readings = {float(text)} if isinstance(text, Typed) else _readings(text, marks)
+        readings = _readings(text, marks)
         if len(readings) > 1:
             raise InputError(
                 f"{self.where(row)}: {self.heading(name)} {text!r} could be {min(readings):g} or {max(readings):g}. "

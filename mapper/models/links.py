@@ -16,13 +16,14 @@ class Link(StrEnum):
 
     def back(self, eta: NDArray[np.floating]) -> NDArray[np.floating]:
         if self is Link.ROOT:
-            return np.square(eta)
+            # Not the square of a negative η, so that an interval can hold a plot with nothing on it.
+            return np.square(np.maximum(eta, 0))
         return np.exp(np.minimum(eta, _LARGEST_EXPONENT)) if self is Link.LOG else eta
 
     def moments(
         self, mu: NDArray[np.floating], variance: NDArray[np.floating]
     ) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
-        """For η ~ N(μ, σ²), with draws on the last axis: the mean of `back(η)`, and its variance over all draws."""
+        """For η ~ N(μ, σ²), with draws on the last axis: the target's mean, and its variance over all draws."""
         count = len(variance)
         if self is Link.ROOT:
             squares = np.square(mu)
