@@ -164,5 +164,6 @@ def test_model_outputs_agree_across_tilings(cloud, model, cell, tmp_path):
     one, many = open_product(tmp_path / "one"), open_product(tmp_path / "many")
     exact, halves = ["metrics", "quality", "coverage"], ["agb_mg_ha_draws", "stems_ha_draws"]
     xr.testing.assert_identical(one[exact], many[exact])
-    xr.testing.assert_allclose(one.drop_vars(halves), many.drop_vars(halves), rtol=1e-5)
+    # An interval's end near 0 is a difference of larger numbers, and keeps their rounding error.
+    xr.testing.assert_allclose(one.drop_vars(halves), many.drop_vars(halves), rtol=1e-5, atol=1e-6)
     xr.testing.assert_allclose(one[halves].astype("f4"), many[halves].astype("f4"), rtol=1e-3)

@@ -125,9 +125,12 @@ def _chosen(trees: Table, only: Mapping[str, Sequence[str]], is_tree: NDArray[np
     for name, wanted in only.items():
         trees.require(name)
         labels = np.array([text.casefold() for text in trees.texts(name)])
-        for value in wanted:
-            if value != "*" and value.casefold() not in labels:
-                raise InputError(f"--only: no tree has {name} {value!r}. {choices(value, np.unique(labels).tolist())}")
+        absent = [value for value in wanted if value != "*" and value.casefold() not in labels]
+        for value in absent:
+            message = f"--only: no tree has {name} {value!r}. {choices(value, np.unique(labels).tolist())}"
+            if len(absent) == len(wanted):
+                raise InputError(message)
+            _log.warning(message)
         if "*" not in wanted:
             chosen &= np.isin(labels, [value.casefold() for value in wanted])
     return chosen
