@@ -20,7 +20,7 @@ from mapper.models.kinds import NETWORKS, STEPWISE, check_kind
 from mapper.models.model import TRAINING_FOLDER, claim_model_folder
 from mapper.models.network.devices import choose_device
 from mapper.models.regression.options import SETS, Names, Recipe, Schedule
-from mapper.models.scores import Scores, resampled_rmse
+from mapper.models.scores import Scores, resampled_rmse, score
 from mapper.progress import Listener
 from mapper.settings import Settings
 from mapper.storage import Location, PathLike
@@ -186,7 +186,7 @@ def _overall_rows(
     resampled = [np.median(resampled_rmse(found[:, scored], units, study.validation.seed), axis=0) for found in errors]
     rows: list[dict[str, Any]] = []
     for (entry, runs), rmse in zip(results, resampled, strict=True):
-        scores = [run.breakdown(target)["all"]["all"] for run in runs]
+        scores = list(filter(None, (score(study.data.values[target], run.held_out[target]) for run in runs)))
         row: dict[str, Any] = {"target": target, "model": entry.kind, "variables": entry.variables, "runs": len(runs)}
         row |= _medians(scores)
         low, high = np.quantile(rmse - resampled[0], (0.05, 0.95)).tolist()

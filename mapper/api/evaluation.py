@@ -59,12 +59,11 @@ class Evaluation:
 
     def _groups(self, column: str) -> Groups:
         """Whole numbers are codes if there are few of them."""
-        table, rows = self.data.table, self.data.rows
         with suppress(InputError):
-            numbers = table.numbers(column)[rows]
+            numbers = self.data.table.numbers(column)[self.data.rows]
             if (numbers % 1 > 0).any() or len(np.unique(numbers)) > 12:
                 return by_class(numbers)
-        return by_label(np.array(table.texts(column))[rows].tolist())
+        return by_label(self.data.labels(column))
 
     def write(self, folder: Location, title: str, facts: Mapping[str, Mapping[str, Any]]) -> None:
         """`facts` are the model's, by target."""

@@ -92,6 +92,14 @@ class FieldData:
         if ids := [self.plots[i].id for i in np.flatnonzero(rows).tolist()]:
             _log.warning(f"{len(ids)} plots {what}: {listing(ids, most=10)}.")
 
+    def labels(self, column: str) -> list[str]:
+        return np.array(self.table.texts(column))[self.rows].tolist()
+
+    @property
+    def stocked(self) -> NDArray[np.bool_]:
+        """Whether the field crew found anything on each plot."""
+        return np.logical_or.reduce([column > 0 for column in self.values.values()])
+
     @cached_property
     def measured(self) -> Measurements:
         return Measurements.join([scan.measured for scan in self.scans if scan.measured])

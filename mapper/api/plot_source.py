@@ -89,16 +89,16 @@ class PlotSource:
 
         Of the surveys that cover a plot, it takes the one nearest its census.
         """
+        if data.predictors:  # measured already
+            return data, None
         archive = Archive(data.plots, self.lidar, self.source_crs, settings, self.heights)
         surveys = [archive.place(plot) for plot in data.plots]
         data = data.without(
             "" if found else archive.why_missed(p) for p, found in zip(data.plots, surveys, strict=True)
         )
         surveys = [found for found in surveys if found]
-        data, scanner = (
-            replace(data, placed=[found[0] for found in surveys]),
-            Scanner(settings, self.heights, variables),
-        )
+        data = replace(data, placed=[found[0] for found in surveys])
+        scanner = Scanner(settings, self.heights, variables)
         footprint = footprint_of(data) if footprint_of else None
         if footprint:
             surveys = [archive.place(plot, footprint.radius_m) for plot in data.plots]

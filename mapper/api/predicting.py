@@ -178,14 +178,13 @@ def _measure(
         check_datum(model, placed.files, source.heights)
         return network.footprint
 
-    if not data.predictors:
-        data, _ = source.scan(
-            data,
-            model.card.settings,
-            variables=network is None,
-            footprint_of=footprint if network else None,
-            least_coverage=screening.least_coverage,
-        )
+    data, _ = source.scan(
+        data,
+        model.card.settings,
+        variables=network is None,
+        footprint_of=footprint if network else None,
+        least_coverage=screening.least_coverage,
+    )
     if network is None:
         return data, data.measured
     stage = Stage(source.listener, "Predicting", len(data.scans), "plots")

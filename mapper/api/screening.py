@@ -38,12 +38,11 @@ class Screening(BaseModel):
         treeless = top_m <= self.tree_height_m
         if measured.estimates.size:
             treeless = np.where(np.isnan(top_m), measured.estimates[:, 0] == 0, treeless)
-        stocked = (np.array(list(data.values.values())) > 0).any(axis=0)
         reasons = {
             _too_far_apart(most_years): _gaps(data) > most_years,
             f"is under {self.least_coverage:.0%} scanned": [s.coverage < self.least_coverage for s in data.scans],
             "holds too few lidar points for the network": measured.flagged(Quality.NO_DATA),
-            f"has trees in the field, but no return above {self.tree_height_m:g} m": treeless & stocked,
+            f"has trees in the field, but no return above {self.tree_height_m:g} m": treeless & data.stocked,
         }
         found = np.select([np.array(rows) for rows in reasons.values()], list(reasons), "")
         doubts = {

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,17 +47,14 @@ class Validation:
             raise InputError("Give --cv or --split, not both.")
         if self.split:
             data.table.require(self.split)
-            for plot, label in zip(data.plots, self._labels(data), strict=True):
+            for plot, label in zip(data.plots, data.labels(self.split), strict=True):
                 if not label:
                     raise InputError(f"{plot.where} has no {self.split}. Fill it in, or use --fill {self.split}=train.")
 
     def folds(self, data: FieldData, *, for_network: bool) -> Folds:
         if self.split:
-            return given_folds(self.split, self._labels(data), data.grouping, self.seed)
+            return given_folds(self.split, data.labels(self.split), data.grouping, self.seed)
         return make_folds(self.cv, data.grouping, self.seed, for_network=for_network)
-
-    def _labels(self, data: FieldData) -> list[str]:
-        return np.array(data.table.texts(self.split or ""))[data.rows].tolist()
 
 
 def check_options(kinds: Sequence[str], targets: Mapping[str, str], given: Mapping[str, Any]) -> None:
@@ -100,29 +98,32 @@ class Study:
         variables: bool,
         network: NetworkFit | None,
     ) -> "Study":
-        screening, footprint = validation.screening, None
-        if not data.predictors:
-            data, footprint = source.scan(
-                data,
-                settings,
-                variables=variables,
-                footprint_of=network.footprint if network else None,
-                least_coverage=screening.least_coverage,
-            )
+        screening = validation.screening
+        data, footprint = source.scan(
+            data,
+            settings,
+            variables=variables,
+            footprint_of=network.footprint if network else None,
+            least_coverage=screening.least_coverage,
+        )
         measured = network.survey(data, footprint) if network and footprint else data.measured
         data, scorable = screening.scorable(screening.screen(data, measured, screening.training_years))
         check_biomass_unit(data)
         if variables and not data.predictors:
-            low = ~has_canopy(data.measured.variables) & (np.array([*data.values.values()]) > 0).any(axis=0)
+            low = ~has_canopy(data.measured.variables) & data.stocked
             reason = f"has no return above {settings.canopy_height_m:g} m, and so is predicted as 0"
             data = data.noting(np.where(low, reason, ""), "fitting")
         folds = validation.folds(data, for_network=network is not None)
         return cls(source, settings, validation, data, footprint, folds, scorable)
 
-    @property
+    @cached_property
+    def fitted_on(self) -> FieldData:
+        return self.data[~self.folds.set_aside]
+
+    @cached_property
     def grouping(self) -> Grouping:
         """Sites are numbered as in the saved model, and those that have only test plots follow."""
-        own = self.data[~self.folds.set_aside].sites.names
+        own = self.fitted_on.sites.names
         numbers = {name: number for number, name in enumerate(dict.fromkeys([*own, *self.data.sites.names]))}
         return replace(self.data.grouping, sites=np.array([numbers[name] for name in self.data.site_names]))
 
@@ -159,10 +160,7 @@ class Study:
         weights: bytes | None = None,
     ) -> tuple[Card, Evaluation]:
         held_out = {target: np.where(self.scorable, fit.held_out, np.nan) for target, fit in fits.items()}
-        evaluation, own = (
-            Evaluation(self.data, self.folds, held_out, self.validation.by),
-            self.data[~self.folds.set_aside],
-        )
+        evaluation, own = Evaluation(self.data, self.folds, held_out, self.validation.by), self.fitted_on
         card = Card(
             kind=kind,
             targets=tuple(fits),

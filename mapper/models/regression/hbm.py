@@ -78,21 +78,14 @@ class Prior:
         return Scales(prior_sd, site_root, sigma[:, 0] * self.sigma_scale + _LEAST_SIGMA), log_prior
 
 
-def sample_scales(
-    terms: Terms, prior: Prior, schedule: Schedule, rng: np.random.Generator
-) -> tuple[NDArray[np.float64], Convergence]:
-    """Chains of the points that `Prior.unpack` takes."""
+def fit_hbm(terms: Terms, prior: Prior, schedule: Schedule, rng: np.random.Generator) -> tuple[Draws, Convergence]:
     model = terms.model(prior.mean)
 
     def log_density(points: NDArray[np.float64]) -> NDArray[np.float64]:
         scales, log_prior = prior.unpack(points)
         return log_prior + model.log_likelihood(scales)
 
-    return sample(log_density, prior.parameters, schedule, rng)
-
-
-def fit_hbm(terms: Terms, prior: Prior, schedule: Schedule, rng: np.random.Generator) -> tuple[Draws, Convergence]:
-    chains, convergence = sample_scales(terms, prior, schedule, rng)
+    chains, convergence = sample(log_density, prior.parameters, schedule, rng)
     points = chains.reshape(-1, prior.parameters)
     kept = rng.choice(points, KEPT_DRAWS, replace=len(points) < KEPT_DRAWS)
     return terms.draws(prior.unpack(kept)[0], rng, prior.mean), convergence
