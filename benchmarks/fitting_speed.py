@@ -10,8 +10,10 @@ import numpy as np
 from process import MAPPER, measure
 
 import mapper
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.plot_source import PlotSource
 from mapper.cells.variables import COLUMN
+from mapper.field.table import Reading
 from mapper.settings import Settings
 
 # The plots at each site, and the variables for biomass, of Liu, Li, Li and Lu (2026).
@@ -22,7 +24,7 @@ MANY_PLOTS = 6000
 
 
 def write_fifty_plots(plots: Path, table: Path) -> None:
-    source = PlotSource.of(plots, None, None, None, None, None, "raw", None, None)
+    source = PlotSource(plots, Reading(), None, LidarOptions.of(None, "raw", None), None, None)
     data, _ = source.scan(source.read({"agb": "agb_mg_ha"}), Settings(), variables=True)
     sites = data.grouping.sites
     largest = np.argsort(-np.bincount(sites), kind="stable")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mapper.api.comparing import compare
     from mapper.api.fitting import fit
     from mapper.api.importing import import_checkpoint
+    from mapper.api.inspecting import inspect
     from mapper.api.mapping import map, metrics
     from mapper.api.predicting import predict, validate
     from mapper.api.simulating import demo, simulate
@@ -26,6 +27,7 @@ __all__ = [
     "demo",
     "fit",
     "import_checkpoint",
+    "inspect",
     "map",
     "metrics",
     "plots",
@@ -39,6 +41,7 @@ _MODULES = {
     "demo": "simulating",
     "fit": "fitting",
     "import_checkpoint": "importing",
+    "inspect": "inspecting",
     "map": "mapping",
     "metrics": "mapping",
     "plots": "tree_lists",

@@ -6,7 +6,7 @@ from enum import IntFlag
 FULL_COVERAGE = 0.9
 # The tallest known tree is 116 m, and a crown over a slope measures somewhat more.
 TALLEST_CANOPY_M = 130.0
-HEIGHT_ADVICE = "Check for files of heights among elevations, and for unclassified noise."
+HEIGHT_ADVICE = "Check for files of heights among elevations, and for heights in feet."
 
 
 class Quality(IntFlag):
@@ -16,6 +16,10 @@ class Quality(IntFlag):
     IMPLAUSIBLE_HEIGHT = 8
     EXTRAPOLATED = 16
     MASKED = 32
+    WATER = 64
+    SPARSE = 128
+    TERRAIN_JUMP = 256
+    UNREAD = 512
 
     @property
     def label(self) -> str:

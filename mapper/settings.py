@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from itertools import combinations
 from typing import Annotated, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -9,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from mapper.errors import InputError, choices
 
 Options = TypeVar("Options", bound=BaseModel)
+CLASS_ROLES = ("ground_classes", "water_classes", "noise_classes", "wire_classes", "building_classes")
 
 
 def _split_classes(value: object) -> object:
@@ -36,9 +38,18 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    ground_classes: Classes = (2, 9)
+    ground_classes: Classes = (2,)
+    water_classes: Classes = (9,)
     noise_classes: Classes = (7, 18)
+    # Not 15, transmission towers, which French surveys use for vegetation.
+    wire_classes: Classes = (13, 14, 16)
+    building_classes: Classes = (6, 17)
     keep_withheld: bool = False
+    remove_isolated: bool = True
+    detect_roofs: bool = True
+    thin: bool = True
+    pulses_per_m2: float | None = Field(default=None, ge=0.001, le=100_000)
+    least_pulses_per_m2: float | None = Field(default=None, ge=0, le=100_000)
     # The triangulation's integer predicates are exact up to this limit.
     ground_reach_m: float = Field(default=40.0, ge=1, le=200)
     canopy_height_m: float = Field(default=2.0, ge=0.1, le=50)
@@ -48,9 +59,19 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _classes_differ(self) -> Self:
-        if both := set(self.ground_classes) & set(self.noise_classes):
-            raise ValueError(f"class {min(both)} cannot be both ground and noise")
+        # A class that the user names leaves the role that it has by default.
+        named = [name for name in CLASS_ROLES if getattr(self, name) != type(self).model_fields[name].default]
+        for first, second in combinations(named, 2):
+            if both := set(getattr(self, first)) & set(getattr(self, second)):
+                raise ValueError(f"class {min(both)} cannot be in both {first} and {second}")
         return self
+
+    @property
+    def class_roles(self) -> dict[int, str]:
+        """The setting that decides what becomes of each class."""
+        fields = type(self).model_fields
+        names = sorted(CLASS_ROLES, key=lambda name: getattr(self, name) != fields[name].default)
+        return {code: name for name in names for code in getattr(self, name)}
 
     @classmethod
     def parse(cls, values: Mapping[str, object] | None) -> "Settings":

@@ -1,19 +1,22 @@
 """Files and folders through fsspec, with writes that are whole or absent."""
 
 import hashlib
+import io
 import json
 import os
 import posixpath
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
+from urllib.parse import urljoin, urlsplit
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mapper.errors import InputError
+from mapper.remote import RangedStream, request
 
 PathLike = str | os.PathLike[str]
 
@@ -41,6 +44,15 @@ class Location:
         return Location(self.fs, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
+        """Without the password or signature that a web address may hold."""
+        if self.is_web:
+            url = urlsplit(self.path)
+            return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+        return self.url
+
+    @property
+    def url(self) -> str:
+        """From which `of` makes it again."""
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
     @property
@@ -48,8 +60,30 @@ class Location:
         return isinstance(self.fs, LocalFileSystem)
 
     @property
+    def is_web(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    @property
     def name(self) -> str:
-        return posixpath.basename(self.path)
+        return posixpath.basename(urlsplit(self.path).path if self.is_web else self.path)
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.name)[1].lower()
+
+    def beside(self, name: str) -> "Location":
+        """What a path or URL written in this file means. A signed address passes its signature on."""
+        if "://" in name:
+            return Location.of(name)
+        if self.is_web:
+            return Location(
+                self.fs, urlsplit(urljoin(self.path, name))._replace(query=urlsplit(self.path).query).geturl()
+            )
+        return Location(self.fs, posixpath.normpath(posixpath.join(self.parent.path, name)))
+
+    def ask(self, method: Callable[..., Any], **keywords: object) -> Any:
+        """Call a method of the file system on this path, with time-outs and retries if it is remote."""
+        return request(method, self.path, **keywords) if self.fs.async_impl else method(self.path, **keywords)
 
     @property
     def parent(self) -> "Location":
@@ -79,10 +113,20 @@ class Location:
         self.fs.mv(self.path, target.path, recursive=True)
 
     def open(self) -> BinaryIO:
-        return self.fs.open(self.path, "rb")
+        if self.is_local:
+            return open(self.path, "rb")
+        if not self.fs.async_impl:
+            return self.fs.open(self.path, "rb")
+        if (size := self.ask(self.fs.info)["size"]) is None:
+            return io.BytesIO(self.read_bytes())
+        return io.BufferedReader(
+            RangedStream(lambda start, end: self.ask(self.fs.cat_file, start=start, end=end), size)
+        )
 
-    def read_bytes(self) -> bytes:
-        return self.fs.cat_file(self.path)
+    def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
+        data = self.ask(self.fs.cat_file, start=start, end=end)
+        # A server that ignores ranges sends the whole file.
+        return data[start:end] if start is not None and end is not None and len(data) > end - start else data
 
     def read_json(self) -> Any:
         return json.loads(self.read_bytes())
@@ -103,8 +147,8 @@ class Location:
         with self.create() as stream:
             stream.write(data)
 
-    def write_json(self, value: object) -> None:
-        self.write_bytes(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+    def write_json(self, value: object, *, compact: bool = False) -> None:
+        self.write_bytes(json.dumps(value, indent=None if compact else 1, allow_nan=False).encode() + b"\n")
 
     def require_writable(self) -> None:
         """Make this folder, so that a run fails before its work and not after."""

@@ -1,18 +1,22 @@
 """Small made-up point clouds, in whole millimetres, and ways to store and map them."""
 
+from datetime import date
 from pathlib import Path
 
 import laspy
 import numpy as np
 import pyproj
+import pytest
 import xarray as xr
 
+import mapper
 from mapper.grid import Box
 from mapper.lidar.points import POINT, Points
 
 CRS = "EPSG:32633"
 X0, Y0 = 400_000, 6_000_000
-CLOUD = np.dtype([("x", "i8"), ("y", "i8"), ("z", "i8"), ("return_number", "u1"), ("classification", "u1")])
+ATTRIBUTES = {"return_number": "u1", "number_of_returns": "u1", "classification": "u1", "gps_time": "f8"}
+CLOUD = np.dtype([("x", "i8"), ("y", "i8"), ("z", "i8"), *ATTRIBUTES.items()])
 
 
 def cloud_of(x, y, z, return_number=1, classification=1):
@@ -35,11 +39,32 @@ def forest(seed, width_m=100, height_m=100, density=4, ground_share=0.15, step_m
     return cloud_of(x + X0 * 1000, y + Y0 * 1000, z, rng.integers(1, 4, count), np.where(is_ground, 2, 1))
 
 
+def moved(cloud, east_m=0, north_m=0, up_m=0, **attributes):
+    cloud = cloud.copy()
+    for axis, metres in zip("xyz", (east_m, north_m, up_m), strict=True):
+        cloud[axis] += round(metres * 1000)
+    for name, values in attributes.items():
+        cloud[name] = values
+    return cloud
+
+
+def flown(cloud, day):
+    """With adjusted standard GPS times from this ISO date, each point a pulse."""
+    start_s = (date.fromisoformat(day) - date(1980, 1, 6)).days * 86_400 - 1e9 + 36_000
+    return moved(cloud, gps_time=start_s + np.arange(len(cloud)) * 7.3e-6)
+
+
+def within(cloud, west=-np.inf, south=-np.inf, east=np.inf, north=np.inf):
+    """A mask, in metres from the corner."""
+    x, y = cloud["x"] / 1000 - X0, cloud["y"] / 1000 - Y0
+    return (west <= x) & (x < east) & (south <= y) & (y < north)
+
+
 def as_points(cloud):
     box = Box(*(int(v) for v in (cloud["x"].min(), cloud["y"].min(), cloud["x"].max() + 1, cloud["y"].max() + 1)))
     records = np.zeros(len(cloud), POINT)
     records["x"], records["y"], records["z"] = cloud["x"] - box.x0, cloud["y"] - box.y0, cloud["z"]
-    records["return_number"], records["ground"] = cloud["return_number"], cloud["classification"] == 2
+    records["return_number"], records["marks"] = cloud["return_number"], cloud["classification"] == 2
     return Points(records, box)
 
 
@@ -51,7 +76,8 @@ def write_las(path, cloud, *, crs=CRS, point_format=1, version="1.2", offsets=(X
     header.vlrs.extend(vlrs)
     las = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(len(cloud), header=header))
     las.X, las.Y, las.Z = (cloud[axis] - round(offset * 1000) for axis, offset in zip("xyz", offsets, strict=True))
-    las.return_number, las.classification = cloud["return_number"], cloud["classification"]
+    for name in ATTRIBUTES.keys() & set(las.point_format.dimension_names):
+        las[name] = cloud[name]
     if withheld is not None:
         las.withheld = withheld
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -62,14 +88,24 @@ def write_las(path, cloud, *, crs=CRS, point_format=1, version="1.2", offsets=(X
 def write_tiles(folder, cloud, x_cuts_m, y_cuts_m, *, buffer_m=0):
     """Cut at metres from the corner. With a buffer, neighbours hold the same points twice."""
     x_edges, y_edges = ([-1e6, *cuts, 1e6] for cuts in (x_cuts_m, y_cuts_m))
-    x, y = cloud["x"] / 1000 - X0, cloud["y"] / 1000 - Y0
     paths = []
     for i, j in np.ndindex(len(x_edges) - 1, len(y_edges) - 1):
-        inside = (x >= x_edges[i] - buffer_m) & (x < x_edges[i + 1] + buffer_m)
-        inside &= (y >= y_edges[j] - buffer_m) & (y < y_edges[j + 1] + buffer_m)
+        west, south, east, north = x_edges[i], y_edges[j], x_edges[i + 1], y_edges[j + 1]
+        inside = within(cloud, west - buffer_m, south - buffer_m, east + buffer_m, north + buffer_m)
         paths.append(write_las(Path(folder) / f"tile_{i}_{j}.laz", cloud[inside], offsets=(X0 + 7 * i, Y0 - j, i)))
     return paths
 
 
 def open_product(folder):
     return xr.open_zarr(Path(folder) / "map.zarr", chunks=None).load()
+
+
+def mapped(lidar, folder, **options):
+    mapper.metrics(lidar, output=folder, **options)
+    return open_product(folder)
+
+
+def refused(lidar, tmp_path, message, **options):
+    with pytest.raises(mapper.InputError, match=message):
+        mapper.metrics(lidar, output=tmp_path / "out", **options)
+    assert not (tmp_path / "out/run.json").exists()

@@ -1,22 +1,14 @@
+import json
 import struct
 
-import laspy
+import numpy as np
 import pytest
-from clouds import CRS, X0, Y0, forest, open_product, write_las, write_tiles
+import xarray as xr
+from clouds import X0, Y0, forest, mapped, open_product, refused, within, write_las, write_tiles
 
 import mapper
-from mapper import InputError
-
-
-def geo_keys(**values):
-    keys = [struct.pack("<4H", int(name[1:]), 0, 1, value) for name, value in values.items()]
-    return laspy.VLR("LASF_Projection", 34735, record_data=struct.pack("<4H", 1, 1, 0, len(keys)) + b"".join(keys))
-
-
-def refused(lidar, tmp_path, message, **options):
-    with pytest.raises(InputError, match=message):
-        mapper.metrics(lidar, output=tmp_path / "out", **options)
-    assert not (tmp_path / "out/run.json").exists()
+from mapper import IncompleteError, InputError
+from mapper.quality import Quality
 
 
 @pytest.fixture(scope="module")
@@ -57,59 +49,80 @@ def test_a_false_header_is_named(cloud, at, data, suffix, tmp_path):
     refused(tmp_path / f"odd.{suffix}", tmp_path, rf"odd\.{suffix} is damaged")
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_damage_found_while_decoding_is_named_and_the_run_resumes_once_mended(cloud, workers, tmp_path):
-    tiles = write_tiles(tmp_path / "tiles", cloud, [30, 60], [])
-    good = tiles[-1].read_bytes()
-    tiles[-1].write_bytes(good[:5000] + bytes(len(good) - 5100) + good[-100:])
-    refused(tiles, tmp_path, r"tile_2_0\.laz", workers=workers)
-    tiles[-1].write_bytes(good)
-    assert mapper.metrics(tiles, output=tmp_path / "out").totals.points == len(cloud)
-
-
-def test_a_missing_crs_is_named_and_can_be_given(cloud, tmp_path):
-    path = write_las(tmp_path / "bare.laz", cloud, crs=None)
-    refused(path, tmp_path, r"No readable CRS in .*bare\.laz.*--source-crs")
-    refused(path, tmp_path, "'UTM' is not a CRS", source_crs="UTM")
-    refused(path, tmp_path, "not a projected CRS", source_crs="EPSG:4326")
-    refused(write_las(tmp_path / "a.laz", cloud), tmp_path, "but --source-crs says", source_crs="EPSG:2154")
-    mapper.metrics(path, output=tmp_path / "out", source_crs=CRS)
-    assert "UTM zone 33N" in open_product(tmp_path / "out").spatial_ref.crs_wkt
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"crs": "EPSG:2992"}, "x and y is the foot"),
-        ({"crs": "EPSG:4326"}, "not a projected CRS"),
-        ({"crs": "EPSG:3857"}, "stretches lengths"),
-        ({"crs": "EPSG:26910+6360", "version": "1.4", "point_format": 6}, "z is the US survey foot"),
-        ({"crs": None, "vlrs": [geo_keys(k3072=26910, k3076=9003)]}, "x and y is the US survey foot"),
-        ({"crs": None, "vlrs": [geo_keys(k3072=26910, k4099=9002)]}, "z is the foot"),
-        ({"crs": None, "vlrs": [geo_keys(k3072=26910, k4096=6360)]}, "z is the US survey foot"),
-        ({"crs": None, "vlrs": [geo_keys(k2048=4269, k3072=32767)]}, "--source-crs"),
-        ({"version": "1.4", "point_format": 6, "vlrs": [geo_keys(k3072=26910)]}, "declares two CRSs"),
-    ],
-)
-def test_other_units_and_doubtful_crss_are_refused(cloud, options, message, tmp_path):
-    refused(write_las(tmp_path / "odd.las", cloud, **options), tmp_path, rf"odd\.las.*{message}")
-
-
-def test_crss_are_compared_by_meaning(cloud, tmp_path):
-    keys = write_las(tmp_path / "keys.laz", cloud[::2], crs="EPSG:25832")
-    compound = write_las(tmp_path / "wkt.laz", cloud[1::2], crs="EPSG:5972", version="1.4", point_format=6)
-    other = write_las(tmp_path / "other.laz", cloud, crs="EPSG:25833")
-    refused([keys, other], tmp_path, r"different CRSs.*keys\.laz.*other\.laz")
-    assert mapper.metrics([keys, compound], output=tmp_path / "out").totals.points == len(cloud)
-
-
-def test_unclassified_points_are_refused_unless_they_are_heights(tmp_path):
+def test_elevations_do_not_pass_as_heights(tmp_path):
     cloud = forest(0, ground_share=0)
     path = write_las(tmp_path / "a.laz", cloud)
-    refused(path, tmp_path, r"No ground points .*a\.laz.*--heights normalized")
     refused(path, tmp_path, r"a\.laz holds elevations, not heights", heights="normalized")
     cloud["z"] -= cloud["z"].min()
     assert mapper.metrics(write_las(path, cloud), output=tmp_path / "out", heights="normalized").totals.cells == 25
+
+
+@pytest.fixture(scope="module")
+def strip():
+    return forest(0, 1400, 100, density=1)
+
+
+def damage(path, how):
+    good = path.read_bytes()
+    bad = {"cut": good[: len(good) // 2], "zeroed": good[:5000] + bytes(len(good) - 5100) + good[-100:], "html": b"<p>"}
+    path.write_bytes(bad[how])
+    return good
+
+
+@pytest.mark.parametrize(("how", "workers"), [("cut", 1), ("zeroed", 1), ("zeroed", 2)])
+def test_a_damaged_file_fails_only_its_cells_and_once_mended_is_all_that_is_read(strip, how, workers, cli, tmp_path):
+    tiles, out = write_tiles(tmp_path / "tiles", strip, range(200, 1400, 200), []), tmp_path / "out"
+    whole, good = mapped(tiles, tmp_path / "whole"), damage(tiles[3], how)
+    for _ in range(2):
+        status, _, err = cli("metrics", tmp_path / "tiles", "-o", out, "--workers", workers)
+        assert (status, "tile_3_0.laz is damaged" in err) == (1, True)
+    assert not (out / "run.json").exists()
+    assert "tile_3_0.laz" in json.loads((out / "incomplete.json").read_text())["faults"][0]
+    product = open_product(out)
+    unread = (product.quality & Quality.UNREAD > 0).all("y")
+    assert (product.x[unread][[0, -1]] - X0).values.tolist() == [550, 850]
+    assert product.metrics.sel(x=unread).isnull().all()
+    xr.testing.assert_identical(product.sel(x=~unread), whole.sel(x=~unread))
+
+    tiles[3].write_bytes(good)
+    assert mapper.metrics(tiles, output=out).points_decoded == within(strip, 600, east=800).sum()
+    xr.testing.assert_identical(open_product(out), whole)
+    assert not (out / "incomplete.json").exists()
+
+
+def test_a_file_with_no_header_is_named_and_can_be_left_out(strip, tmp_path):
+    tiles = write_tiles(tmp_path / "tiles", strip, [700], [])
+    damage(tiles[1], "html")
+    with pytest.raises(IncompleteError, match=r"(?s)no known place.*tile_1_0\.laz is damaged"):
+        mapper.metrics(tmp_path / "tiles", output=tmp_path / "out")
+    assert open_product(tmp_path / "out").x.size == 35
+    assert (
+        mapper.metrics(tmp_path / "tiles", output=tmp_path / "out", delivery={"exclude": "*_1_0.laz"}).totals.files == 1
+    )
+
+
+@pytest.mark.parametrize("suffix", ["las", "laz"])
+def test_a_header_that_counts_too_few_points_is_named(cloud, suffix, tmp_path):
+    with write_las(tmp_path / f"odd.{suffix}", cloud).open("r+b") as file:
+        file.seek(107)
+        file.write(struct.pack("<I", 1000))
+    refused(tmp_path / f"odd.{suffix}", tmp_path, rf"odd\.{suffix} is damaged.*1,000 points")
+
+
+def test_random_damage_never_gives_another_kind_of_error(tmp_path):
+    rng, cloud = np.random.default_rng(0), forest(0, 30, 30)
+    for trial in range(60):
+        path = write_las(
+            tmp_path / f"{trial}.laz", cloud, **({"version": "1.4", "point_format": 6} if trial % 2 else {})
+        )
+        data = np.fromfile(path, np.uint8)
+        data[rng.integers(0, 420, 3) if trial % 3 else rng.integers(-30, 0, 3)] = rng.integers(0, 256, 3)
+        data.tofile(path)
+        try:
+            assert mapper.inspect(path)["files"][0]["path"] == str(path)
+            mapper.metrics(path, output=tmp_path / str(trial))
+        except InputError as error:
+            assert path.name in str(error)  # noqa: PT017
 
 
 def test_low_elevations_do_not_pass_as_heights(cloud, tmp_path):
@@ -124,6 +137,8 @@ def test_low_elevations_do_not_pass_as_heights(cloud, tmp_path):
         ({"cell": 0}, "--cell must be"),
         ({"cell": float("nan")}, "--cell must be"),
         ({"workers": 0}, "--workers must be"),
+        ({"delivery": {"z_unit": "yards"}}, "must be m, ft or us-ft"),
+        ({"delivery": {"zunit": "ft"}}, "Did you mean 'z_unit'"),
         ({"heights": "dtm"}, "--heights cannot be"),
         ({"bounds": (X0 + 50, Y0, X0, Y0 + 50)}, "encloses nothing"),
         ({"bounds": (0, 0, 50, 50)}, "within --bounds"),

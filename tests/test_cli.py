@@ -38,9 +38,9 @@ def test_a_script_with_no_main_guard_can_use_workers(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "2\n", "")
 
 
-def test_a_mistake_is_one_message_and_status_2(cli):
+def test_a_mistake_is_one_message_and_status_2(tmp_path, cli):
     status, out, err = cli("metrics", "gone.laz", "-o", "out")
-    assert (status, out, err) == (2, "", "Error: gone.laz does not exist. Check the path.\n")
+    assert (status, out, err) == (2, "", f"Error: {tmp_path}/gone.laz does not exist. Check the path.\n")
     assert cli("map", "gone.laz", "-o", "out")[0] == 2
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from clouds import CRS, X0, Y0, forest, open_product, write_las, write_tiles
+from clouds import CRS, X0, Y0, forest, moved, open_product, write_las, write_tiles
 
 import mapper
 from mapper import InputError, crs
@@ -59,7 +59,7 @@ def test_each_touched_file_is_read_once_and_workers_change_nothing(model, tmp_pa
     on_cluster = mapper.predict(table, model=model, lidar=tiles, workers=2)
     names, read_points = [], engine_plots.read_points
     monkeypatch.setattr(
-        engine_plots, "read_points", lambda file, *rest: names.append(file.name) or read_points(file, *rest)
+        engine_plots, "read_points", lambda file, *rest: names.append(file.location.name) or read_points(file, *rest)
     )
     np.testing.assert_equal(mapper.predict(table, model=model, lidar=tiles), on_cluster)
     assert sorted(names) == [tiles[i].name for i in (0, 1, 5)]
@@ -74,13 +74,13 @@ def test_each_touched_file_is_read_once_and_workers_change_nothing(model, tmp_pa
         (circle("b", 0, 0) | {"x": 13.4, "y": 54.1, "crs": ""}, "--fill crs=EPSG:4326"),
         (circle("b", 50, 50, crs="EPSG:4326"), "misses the lidar"),
         (circle("b", 50, 50, laz="gone.laz"), "gone.laz does not exist"),
-        (circle("b", 50, 50, laz="groundless.laz"), "no ground point"),
+        (circle("b", 250, 50, laz="groundless.laz"), "no ground point"),
         (circle("b", 50, 50, radius_m=1128), "at most 1000 m wide"),
     ],
 )
 def test_a_plot_that_cannot_be_measured_is_named(model, row, message, tmp_path):
     write_las(tmp_path / "a.laz", forest(0))
-    write_las(tmp_path / "groundless.laz", forest(0, ground_share=0))
+    write_las(tmp_path / "groundless.laz", np.r_[forest(0), moved(forest(0, ground_share=0), 200)])
     table = write_rows(tmp_path / "plots.csv", [row])
     with pytest.raises(InputError, match=rf"line 2 \(plot b\).*{message}"):
         mapper.predict(table, model=model, lidar=tmp_path / "a.laz", output=tmp_path / "out.csv")

@@ -18,7 +18,7 @@ def wide(model, tmp_path_factory):
     """Several chunks of cells, most of them empty, and large enough to need overviews."""
     folder = tmp_path_factory.mktemp("wide")
     for i, (east_m, north_m) in enumerate([(0, 0), (5070, 1000), (11_000, 5900)]):
-        cloud = forest(i)
+        cloud = forest(i, density=12)
         cloud["x"] += east_m * 1000
         cloud["y"] += north_m * 1000
         write_las(folder / "in" / f"{i}.laz", cloud)
@@ -50,7 +50,7 @@ def test_cogs_are_valid_and_agree_with_the_zarr(folder):
 
 def test_a_lone_tree_appears_where_it_stands(tmp_path):
     cloud = forest(0, 100, 60, ground_share=1)
-    tree = cloud_of([(X0 + 80) * 1000], [(Y0 + 40) * 1000], [cloud["z"].max() + 20_000])
+    tree = cloud_of([(X0 + 80) * 1000], [(Y0 + 40) * 1000], [cloud["z"].max() + 5000])
     mapper.metrics(write_las(tmp_path / "a.laz", np.concatenate([cloud, tree])), output=tmp_path)
     with rasterio.open(tmp_path / "cog/metrics.tif") as cog:
         assert cog.descriptions == NAMES

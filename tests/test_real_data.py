@@ -3,14 +3,17 @@
 import csv
 
 import numpy as np
+import pyproj
 import pytest
-from clouds import open_product
+from cleaning_scores import GROUND_TILES, ground_differences, measured_plots, roof_share
+from clouds import mapped, open_product, refused
 from stands import CLEARED_SHARES, cleared_stands, young_stands
 
 import mapper
-from mapper import InputError
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.plot_source import PlotSource
 from mapper.cells.variables import COLUMN
+from mapper.field.table import Reading
 from mapper.settings import Settings
 
 
@@ -91,7 +94,7 @@ def test_a_network_on_vercors_beats_the_random_forest_and_maps(data, tmp_path):
 
 def test_amazon_plots_in_four_crss_agree_with_the_published_table_and_fit(data, tmp_path):
     table = data / "plots/amazon/plots.csv"
-    source = PlotSource.of(table, None, None, None, None, None, "raw", 1, None)
+    source = PlotSource(table, Reading(), None, LidarOptions.of(None, "raw", None), 1, None)
     found, _ = source.scan(source.read({}), Settings(), variables=True)
     plots, placed, measured = found.plots, found.placed, found.measured
     with (data / "tables/amazon_metrics.csv").open() as file:
@@ -118,15 +121,56 @@ def test_laz_and_its_copc_copy_give_identical_variables(data, tmp_path):
     assert open_product(tmp_path / "Nsb_Verdal.laz").identical(open_product(tmp_path / "Nsb_Verdal.copc.laz"))
 
 
-def test_every_format_sample_is_mapped_or_refused_by_name(data, tmp_path):
-    mapped, refusals = [], {}
-    for number, path in enumerate(sorted((data / "formats").rglob("*.la[sz]"))):
-        try:
-            mapper.metrics(path, output=tmp_path / str(number))
-            mapped.append(path.name)
-        except InputError as error:
-            refusals[path.name] = str(error)
-    assert all(name in message for name, message in refusals.items())
-    assert {"example.laz", "append-bug.laz", "autzen-utm.las"} <= set(mapped)
-    for name in ("mvk-thin.las", "autzen-thin-srs.las", "autzen-bmx-2023.las", "4_6_crop.las", "epsg_4326.las"):
-        assert "not in metres" in refusals[name]
+REFUSALS = {
+    "has x and y in feet .* no unit for z": "ept_pdal 1_4_w_evlr.laz autzen_trim.laz autzen-thin-srs.las lots_of_vlr.las",
+    "only if its x and y are feet": "simple.copc.laz simple_with_page.copc.laz",
+    "coordinates are not degrees": "simple1_4.las",
+    "cut short": "1.2-no-points.las",
+    "no points in": "no-points.las",
+    "LASzip 1": "simple-laszip-compressor-version-1.2r0.laz",
+}
+
+
+def test_every_format_sample_is_mapped_or_refused_for_its_true_cause(data, tmp_path):
+    causes = {name: cause for cause, names in REFUSALS.items() for name in names.split()}
+    with (data / "formats/index.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if not row["file"].startswith("ept")]
+    rows += [{"file": "ept_lasr", "header_count": 73_403, "crs_kind": "projected"}, {"file": "ept_pdal"}]
+    for path, row in ((data / "formats" / row["file"], row) for row in rows):
+        if path.name in causes or not row["crs_kind"]:
+            refused(path, tmp_path, rf"(?=.*{path.name}).*{causes.get(path.name, 'has no readable CRS')}")
+        else:
+            assert mapper.metrics(path, output=tmp_path / path.name).totals.points == int(row["header_count"])
+
+
+@pytest.mark.parametrize(
+    ("name", "delivery", "longitude", "latitude"),
+    [
+        ("pdal/mvk-thin.las", {}, -91.15, 32.99),
+        ("pdal/autzen-thin-srs.las", {"z_unit": "ft"}, -123.07, 44.06),
+        ("laspy/autzen_trim.laz", {"z_unit": "ft"}, -123.07, 44.05),
+        ("laspy/simple.copc.laz", {"xy_unit": "ft"}, -123.07, 44.06),
+        ("ept_pdal", {"z_unit": "ft"}, -123.07, 44.06),
+    ],
+)
+def test_samples_in_feet_land_where_they_were_flown(data, name, delivery, longitude, latitude, tmp_path):
+    product = mapped(data / "formats" / name, tmp_path, delivery=delivery)
+    to_degrees = pyproj.Transformer.from_crs(product.spatial_ref.crs_wkt, "EPSG:4326", always_xy=True)
+    found = to_degrees.transform(float(product.x.mean()), float(product.y.mean()))
+    np.testing.assert_allclose(found, (longitude, latitude), atol=0.01)
+    assert 15 < product.metrics.sel(metric="Hmax").max() < 60
+
+
+def test_ground_found_in_real_tiles_gives_the_heights_of_their_own_classes(data, tmp_path):
+    differences = [ground_differences(data / "tiles" / name, tmp_path / name) for name in GROUND_TILES]
+    assert np.mean(np.concatenate(differences) <= 0.5) >= 0.99
+    assert min(np.mean(own <= 0.3) for own in differences) >= 0.95
+
+
+def test_ground_found_in_the_amazon_plots_gives_their_heights_and_no_plot_has_roofs(data):
+    for name in ("amazon", "vercors", "eucalyptus", "montmorency"):
+        own = measured_plots(data / "plots" / name)
+        assert roof_share(own) < 0.005
+        if name == "amazon":
+            found = measured_plots(data / "plots" / name, ground="classify")
+            assert np.mean(np.abs(found.variables - own.variables)[:, COLUMN["H95"]] <= 0.5) >= 0.9

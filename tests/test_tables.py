@@ -11,7 +11,9 @@ import shapely
 from clouds import CRS
 
 from mapper import InputError, crs
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.plot_source import PlotSource
+from mapper.field.table import Reading
 
 HEADER = "plot_id,site,x,y,crs,radius_m,agb"
 CLEAN = f"{HEADER}\n007,a,400050.5,6000050,{CRS},11.28,1234.5\n008,b,400060,6000040,{CRS},10,7\n"
@@ -22,7 +24,8 @@ EXPECTED = [
 
 
 def load(file, targets=None, columns=None, fill=None, units=None):
-    return PlotSource.of(file, columns, fill, units, None, None, "raw", 1, None).read(targets or {"agb": "agb"})
+    reading = Reading(columns or {}, fill or {}, units or {})
+    return PlotSource(file, reading, None, LidarOptions.of(None, "raw", None), 1, None).read(targets or {"agb": "agb"})
 
 
 def described(data):

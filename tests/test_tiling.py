@@ -11,7 +11,7 @@ from clouds import X0, Y0, forest, open_product, write_las, write_tiles
 
 import mapper
 from mapper.engine import plan, windows
-from mapper.lidar import reader
+from mapper.lidar import decoding
 
 
 def patchy_forest(seed):
@@ -71,7 +71,7 @@ def test_a_long_corridor_equals_its_tiles(tmp_path):
 
 @pytest.mark.parametrize("spills", [False, True])
 def test_files_too_large_for_memory_equal_one_that_fits(cloud, whole, spills, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "BATCH_POINTS", 7000)
+    monkeypatch.setattr(decoding, "BATCH_POINTS", 7000)
     monkeypatch.setattr(windows, "WINDOW_POINTS", 4000)
     if spills:
         monkeypatch.setattr(plan, "HELD_POINTS", 20_000)

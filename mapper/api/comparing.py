@@ -9,13 +9,14 @@ import numpy as np
 
 from mapper.api.evaluation import FILES, LEFT_OUT, REPORT, SCORE_NAMES, SCORES, Evaluation, clear_results
 from mapper.api.field_data import LeftOut, target_columns
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.options import Sources, as_list, check_range, check_run
 from mapper.api.plot_source import PlotSource
 from mapper.api.screening import Screening
 from mapper.api.study import Study, Validation, check_options
 from mapper.api.training import NetworkFit
 from mapper.errors import InputError
-from mapper.field.table import write_table
+from mapper.field.table import Reading, write_table
 from mapper.models.kinds import NETWORKS, STEPWISE, check_kind
 from mapper.models.model import TRAINING_FOLDER, claim_model_folder
 from mapper.models.network.devices import choose_device
@@ -74,6 +75,7 @@ def compare(
     pretrain: Sources | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    delivery: Mapping[str, object] | None = None,
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
@@ -94,7 +96,8 @@ def compare(
     check_options(kinds, targets, of_regression | {"training": training, "pretrain": pretrain})
     chosen, folder = Settings.parse(settings), Location.of(output)
     device = choose_device(device, for_network=not set(kinds).isdisjoint(NETWORKS))
-    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
+    reading, delivered = Reading(columns or {}, fill or {}, units or {}), LidarOptions.of(source_crs, heights, delivery)
+    source = PlotSource(plots, reading, lidar, delivered, workers, progress)
     validation = Validation(cv, split, as_list(by), Screening.parse(screening), seed)
     data = source.read(targets, as_list(predictors), as_list(split))
     validation.check(data)

@@ -19,11 +19,12 @@ from mapper.engine.plots import Scan
 from mapper.errors import InputError, listing
 from mapper.field.plots import Plot
 from mapper.field.table import Table
-from mapper.lidar.catalog import LidarFile
+from mapper.lidar.tiles import Tile
 from mapper.models.folds import Grouping
 from mapper.models.model import TARGET_NAME
 from mapper.models.sites import Sites, geocentric_m, same_place_m
 from mapper.products.layers import clashing_names
+from mapper.settings import Settings
 from mapper.storage import digest
 
 UNNAMED_SITE = "all"
@@ -55,6 +56,8 @@ class FieldData:
     placed: Sequence[Placed] = ()
     scans: Sequence[Scan] = ()
     left_out: tuple[LeftOut, ...] = ()
+    settings: Settings | None = None
+    """Under which the lidar was measured."""
 
     def __getitem__(self, chosen: NDArray[np.bool_]) -> "FieldData":
         kept = np.flatnonzero(chosen).tolist()
@@ -102,7 +105,7 @@ class FieldData:
 
     @cached_property
     def measured(self) -> Measurements:
-        return Measurements.join([scan.measured for scan in self.scans if scan.measured])
+        return Measurements.join([scan.measured for scan in self.scans])
 
     @cached_property
     def lonlat(self) -> NDArray[np.float64]:
@@ -126,8 +129,8 @@ class FieldData:
         return tuple(digest(row)[:12] for row in self.measured.variables.tolist()) if self.predictors else ()
 
     @property
-    def files(self) -> list[LidarFile]:
-        return list(dict.fromkeys(file for plot in self.placed for file in plot.files))
+    def files(self) -> list[Tile]:
+        return list({file.part_key: file for plot in self.placed for file in plot.files}.values())
 
     @cached_property
     def grouping(self) -> Grouping:

@@ -6,11 +6,13 @@ from typing import Any
 
 from mapper.api.evaluation import FILES
 from mapper.api.field_data import LeftOut, target_columns
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.options import Sources, as_list, check_run
 from mapper.api.plot_source import PlotSource
 from mapper.api.screening import Screening
 from mapper.api.study import Study, Validation, check_options
 from mapper.api.training import NetworkFit
+from mapper.field.table import Reading
 from mapper.models.kinds import NETWORKS, check_kind
 from mapper.models.model import TRAINING_FOLDER, claim_model_folder
 from mapper.models.network.devices import choose_device
@@ -56,6 +58,7 @@ def fit(
     pretrain: Sources | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    delivery: Mapping[str, object] | None = None,
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
@@ -72,7 +75,8 @@ def fit(
     of_regression = {"predictors": predictors, "variables": variables, "fixed": fixed, "varying": varying}
     check_options([kind], targets, of_regression | {"training": training, "init": init, "pretrain": pretrain})
     chosen, device = Settings.parse(settings), choose_device(device, for_network=kind in NETWORKS)
-    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
+    reading, delivered = Reading(columns or {}, fill or {}, units or {}), LidarOptions.of(source_crs, heights, delivery)
+    source = PlotSource(plots, reading, lidar, delivered, workers, progress)
     validation = Validation(cv, split, as_list(by), Screening.parse(screening), seed)
     data = source.read(targets, as_list(predictors), as_list(split))
     validation.check(data)

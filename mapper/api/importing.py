@@ -66,7 +66,8 @@ def import_checkpoint(
     card = Card(
         kind=kind,
         targets=targets,
-        settings=Settings(),
+        # Its own preprocessing deals with noise and density.
+        settings=Settings(remove_isolated=False, thin=False),
         footprint_m=round(footprint.radius_m * math.sqrt(math.pi)),
         density_per_m2=None,
         fit={},

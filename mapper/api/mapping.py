@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.networks import check_datum, warn_of_uncalibrated
 from mapper.api.options import Sources, as_list, check_cell, check_range, check_run
 from mapper.cells.footprints import Layout
@@ -13,7 +14,8 @@ from mapper.engine.run import run
 from mapper.engine.summary import RunSummary, Totals
 from mapper.errors import InputError
 from mapper.grid import FARTHEST_M, Box, Grid, to_mm
-from mapper.lidar.catalog import common_crs, read_catalog
+from mapper.lidar.archive import Archive, choose_crs
+from mapper.lidar.catalog import Source
 from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
 from mapper.models.network.devices import choose_device
@@ -28,7 +30,9 @@ _WORRYING_SHARE = 0.25
 _DOUBTS = {
     Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
     Quality.IMPLAUSIBLE_HEIGHT: HEIGHT_ADVICE,
-    Quality.NO_GROUND: "Check that every file has its ground classified.",
+    Quality.NO_GROUND: "If only some files are classified, label them as surveys, or add --delivery ground=classify.",
+    Quality.SPARSE: "They have far fewer pulses than the model's plots. Fit a model with a lower pulses_per_m2.",
+    Quality.TERRAIN_JUMP: "If files with different vertical datums overlap, label them as separate surveys.",
 }
 _log = logging.getLogger(__name__)
 
@@ -44,8 +48,10 @@ def map(
     sites: PathLike | None = None,
     site: str | None = None,
     mask: PathLike | None = None,
+    crs: str | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    delivery: Mapping[str, object] | None = None,
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
@@ -61,19 +67,19 @@ def map(
     if sites is not None and site is not None:
         raise InputError("Give --sites or --site, not both.")
     fitted = Model.load(Location.of(model))
-    settings, kind = fitted.card.settings, Heights.parse(heights)
-    layout = _layout(cell, origin, fitted, settings)
+    settings, delivered = fitted.card.settings, LidarOptions.of(source_crs, heights, delivery)
+    layout = choose_layout(cell, origin, fitted, settings)
     network = fitted.card.network
     if network:
         layout = replace(layout, radius_mm=to_mm(network.footprint.radius_m))
     device = choose_device(device, for_network=network is not None)
-    files = read_catalog(as_list(lidar), settings, kind)
-    check_datum(fitted, files, kind)
-    crs = common_crs(files, source_crs)
-    estimator = Estimator(fitted, _site_map(fitted, crs, sites, site), seed, device, _mask(mask, crs))
+    sources = delivered.catalog(as_list(lidar), progress)
+    job, archive = plan_job(sources, output, crs, layout, bounds, settings, delivered.heights)
+    if network:
+        check_datum(fitted, archive.tiles(), job.heights)
+    estimator = Estimator(fitted, _site_map(fitted, job.crs, sites, site), seed, device, _mask(mask, job.crs))
     warn_of_uncalibrated(fitted)
-    job = Job(Location.of(output), crs, layout, _cells_within(bounds, layout.grid), settings, kind, estimator)
-    summary = run(job, files, workers=workers, overwrite=overwrite, listener=progress)
+    summary = run(replace(job, estimator=estimator), archive, workers=workers, overwrite=overwrite, listener=progress)
     _warn(summary.totals)
     if mask is not None and summary.totals.flagged_cells["masked"] == summary.totals.cells:
         _log.warning(f"No cell lies in a polygon of {mask}. Check its CRS.")
@@ -91,8 +97,10 @@ def metrics(
     settings: Mapping[str, object] | None = None,
     origin: Sequence[float] = (0, 0),
     bounds: Sequence[float] | None = None,
+    crs: str | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    delivery: Mapping[str, object] | None = None,
     workers: int | None = None,
     overwrite: bool = False,
     progress: Listener | None = None,
@@ -102,14 +110,31 @@ def metrics(
     if model is not None and settings:
         raise InputError("Give --model or --setting, not both: a model brings its own settings.")
     fitted = None if model is None else Model.load(Location.of(model))
-    chosen, kind = fitted.card.settings if fitted else Settings.parse(settings), Heights.parse(heights)
-    layout = _layout(cell, origin, fitted, chosen)
-    files = read_catalog(as_list(lidar), chosen, kind)
-    crs = common_crs(files, source_crs)
-    job = Job(Location.of(output), crs, layout, _cells_within(bounds, layout.grid), chosen, kind, None)
-    summary = run(job, files, workers=workers, overwrite=overwrite, listener=progress)
+    chosen = fitted.card.settings if fitted else Settings.parse(settings)
+    layout = choose_layout(cell, origin, fitted, chosen)
+    delivered = LidarOptions.of(source_crs, heights, delivery)
+    sources = delivered.catalog(as_list(lidar), progress)
+    job, archive = plan_job(sources, output, crs, layout, bounds, chosen, delivered.heights)
+    summary = run(job, archive, workers=workers, overwrite=overwrite, listener=progress)
     _warn(summary.totals)
     return summary
+
+
+def plan_job(
+    sources: Sequence[Source],
+    output: PathLike,
+    wanted_crs: str | None,
+    layout: Layout,
+    bounds_m: Sequence[float] | None,
+    settings: Settings,
+    heights: Heights,
+) -> tuple[Job, Archive]:
+    """A job with no model, and the archive as it sees it."""
+    cells = _cells_within(bounds_m, layout.grid)
+    job = Job(Location.of(output), choose_crs(sources, wanted_crs), layout, cells, settings, heights, None)
+    reach_mm = cells and job.region(cells, classifies=True).box_mm
+    wanted = (lambda box_mm, _: box_mm.meets(reach_mm)) if reach_mm else None
+    return job, Archive(sources, lambda _: job.crs, settings, heights, wanted)
 
 
 def _coordinates_mm(option: str, values: Sequence[float], count: int) -> list[int]:
@@ -120,7 +145,7 @@ def _coordinates_mm(option: str, values: Sequence[float], count: int) -> list[in
     return [to_mm(value) for value in values]
 
 
-def _layout(cell_m: float | None, origin_m: Sequence[float], model: Model | None, settings: Settings) -> Layout:
+def choose_layout(cell_m: float | None, origin_m: Sequence[float], model: Model | None, settings: Settings) -> Layout:
     if model and model.card.predictors:
         raise InputError(
             f"The model in {model.folder} was fitted on a table's own predictors, which mapper cannot compute from "
@@ -165,6 +190,11 @@ def _mask(file: PathLike | None, crs: str) -> Mask | None:
 
 def _warn(totals: Totals) -> None:
     warn_of_withheld(totals.dropped_points["withheld"], totals.points)
+    if totals.building_points > _WORRYING_SHARE * totals.points:
+        _log.warning(
+            f"{totals.building_points / totals.points:.0%} of the points count as buildings. "
+            "If that is wrong, see the settings building_classes and detect_roofs."
+        )
     for flag, advice in _DOUBTS.items():
         if (share := totals.flagged_cells[flag.label] / totals.cells) > _WORRYING_SHARE:
             _log.warning(f"{share:.0%} of the cells are flagged {flag.label}. {advice}")

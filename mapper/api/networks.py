@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 
 from mapper.errors import InputError, listing
-from mapper.lidar.catalog import LidarFile
 from mapper.lidar.datum import holds_heights
+from mapper.lidar.tiles import Tile
 from mapper.models.model import Model
 from mapper.settings import Heights
 
 _log = logging.getLogger(__name__)
 
 
-def check_datum(model: Model, files: Sequence[LidarFile], heights: Heights) -> None:
+def check_datum(model: Model, files: Sequence[Tile], heights: Heights) -> None:
     """Heights can be made from elevations, but the slopes that a network has learnt cannot be put back."""
     network = model.card.network
     if network is None or network.footprint.reads_heights:

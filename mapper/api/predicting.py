@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mapper.api.evaluation import FILES, Evaluation, check_by, clear_results
 from mapper.api.field_data import FieldData, LeftOut, target_columns
+from mapper.api.lidar_options import LidarOptions
 from mapper.api.networks import check_datum, warn_of_uncalibrated
 from mapper.api.options import Sources, as_list, check_run, claim_table
 from mapper.api.plot_source import PlotSource
@@ -19,7 +20,7 @@ from mapper.engine.cluster import core_count
 from mapper.errors import InputError, choices, listing
 from mapper.field.formats import table_location
 from mapper.field.plots import plot_ids
-from mapper.field.table import write_table
+from mapper.field.table import Reading, write_table
 from mapper.models import calibration
 from mapper.models.folds import Folds, make_folds
 from mapper.models.model import Model, claim_model_folder
@@ -53,6 +54,7 @@ def predict(
     units: Mapping[str, str] | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    delivery: Mapping[str, object] | None = None,
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
@@ -65,7 +67,8 @@ def predict(
     """
     check_run(workers, seed)
     fitted = Model.load(Location.of(model))
-    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
+    reading, delivered = Reading(columns or {}, fill or {}, units or {}), LidarOptions.of(source_crs, heights, delivery)
+    source = PlotSource(plots, reading, lidar, delivered, workers, progress)
     device = choose_device(device, for_network=fitted.card.network is not None)
     file = None if output is None else claim_table(Location.of(output), table_location(plots)[:1], overwrite=overwrite)
     data, measured = _measure(fitted, source, source.read({}, fitted.card.predictors), device, Screening())
@@ -103,6 +106,7 @@ def validate(
     units: Mapping[str, str] | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
+    delivery: Mapping[str, object] | None = None,
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
@@ -117,7 +121,8 @@ def validate(
     if calibrate and output is None:
         raise InputError("--calibrate needs --output, the folder of the calibrated model.")
     fitted, limits = Model.load(Location.of(model)), Screening.parse(screening)
-    source = PlotSource.of(plots, columns, fill, units, lidar, source_crs, heights, workers, progress)
+    reading, delivered = Reading(columns or {}, fill or {}, units or {}), LidarOptions.of(source_crs, heights, delivery)
+    source = PlotSource(plots, reading, lidar, delivered, workers, progress)
     device = choose_device(device, for_network=fitted.card.network is not None)
     wanted = target_columns(as_list(target) or fitted.targets)
     for name in wanted:

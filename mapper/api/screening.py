@@ -48,6 +48,7 @@ class Screening(BaseModel):
         doubts = {
             Quality.NO_GROUND: "have points too far from any ground point to get a height",
             Quality.IMPLAUSIBLE_HEIGHT: f"have points over {TALLEST_CANOPY_M:g} m high",
+            Quality.TERRAIN_JUMP: "lie over a jump in the ground",
         }
         for flag, doubt in doubts.items():
             data.warn(measured.flagged(flag) & (found == ""), f"{doubt}, and are used as they are")

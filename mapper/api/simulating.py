@@ -84,7 +84,7 @@ def simulate(
     truth = survey.true_values(forest, cell)
     raster, whole = Raster(truth.grid, truth.cells, survey.CRS), Box(0, 0, truth.cells.width, truth.cells.height)
     for target, values in truth.values.items():
-        write_cog(folder / f"truth/{target}.tif", raster, target_layer(target), [(whole, values)])
+        write_cog(folder / f"truth/{target}.tif", raster, target_layer(target), [(whole, values)], whole.area)
     return Simulation(str(folder), len(forest.xy_m), points, plots)
 
 

@@ -105,6 +105,7 @@ class Study:
             variables=variables,
             footprint_of=network.footprint if network else None,
             least_coverage=screening.least_coverage,
+            sets_density=True,
         )
         measured = network.survey(data, footprint) if network and footprint else data.measured
         data, scorable = screening.scorable(screening.screen(data, measured, screening.training_years))
@@ -114,7 +115,7 @@ class Study:
             reason = f"has no return above {settings.canopy_height_m:g} m, and so is predicted as 0"
             data = data.noting(np.where(low, reason, ""), "fitting")
         folds = validation.folds(data, for_network=network is not None)
-        return cls(source, settings, validation, data, footprint, folds, scorable)
+        return cls(source, data.settings or settings, validation, data, footprint, folds, scorable)
 
     @cached_property
     def fitted_on(self) -> FieldData:
@@ -146,7 +147,9 @@ class Study:
     def fit_network(self, network: NetworkFit, folder: Location) -> tuple[Card, Evaluation]:
         """Its checkpoints stay, for the caller to remove."""
         assert self.footprint
-        trained = network.run(self.data, self.footprint, self.grouping, self.folds, folder)
+        trained = replace(network, settings=self.settings).run(
+            self.data, self.footprint, self.grouping, self.folds, folder
+        )
         changes = {"network": trained.card, "earlier_lonlat": network.init.card.seen_lonlat if network.init else ()}
         return self._save(network.kind, trained.fits, trained.density_per_m2, folder, changes, trained.weights)
 

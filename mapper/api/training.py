@@ -17,8 +17,9 @@ from mapper.cells.measurements import Measurements
 from mapper.engine.placing import median_area_m2, scatter_circles
 from mapper.engine.plots import Scanner
 from mapper.errors import InputError, listing
-from mapper.lidar.catalog import LidarFile, read_catalog
+from mapper.lidar.archive import Archive, local_crs
 from mapper.lidar.datum import holds_heights
+from mapper.lidar.tiles import Tile
 from mapper.models import calibration
 from mapper.models.folds import Folds, Grouping
 from mapper.models.model import TRAINING_FOLDER, Model
@@ -56,7 +57,7 @@ class NetworkFit:
     options: Training
     init: Model | None
     simulated: bool
-    unlabelled: Sequence[LidarFile]
+    unlabelled: Sequence[Tile]
     settings: Settings
     heights: Heights
     device: str
@@ -84,7 +85,10 @@ class NetworkFit:
         if _NONE in sources and len(sources) > 1:
             raise InputError("--pretrain none cannot go with other sources. Leave it, or them, out.")
         lidar = [name for name in sources if name not in (_SIMULATED, _NONE)]
-        files = read_catalog(lidar, settings, heights) if lidar else []
+        sources_found = source.delivered.catalog(lidar, listener) if lidar else []
+        files = [tile for tile in Archive(sources_found, local_crs, settings, heights).tiles() if not tile.fault]
+        if faults := [found.header.fault for found in sources_found if found.header.fault]:
+            raise InputError(faults[0])
         return cls(
             kind, options, start, _SIMULATED in sources, files, settings, heights, device, seed, workers, listener
         )
@@ -163,8 +167,10 @@ class NetworkFit:
         count = min(_UNLABELLED_SAMPLES, self.options.pretrain_samples)
         placed = scatter_circles(self.unlabelled, footprint.radius_m, count, np.random.default_rng(self.seed))
         as_heights = footprint.reads_heights and not holds_heights(self.unlabelled, self.settings)
-        scanner = Scanner(self.settings, self.heights, variables=False, cut_heights=as_heights)
-        cutouts = (s.cutout for s in scanner.scan(placed, self.workers, self.listener, "Sampling tiles") if s.cutout)
+        scanner = Scanner(self.settings, self.heights, as_heights)
+        with scanner.cut(placed, self.workers, self.listener) as cuts:
+            scans = cuts.measure(scanner, range(len(placed)))
+        cutouts = (scan.cutout for _, scan in sorted(scans.items()) if scan.cutout)
         whole = (cut for cut in cutouts if cut.coverage >= FULL_COVERAGE and not cut.lacks_heights)
         samples = list(filter(None, (take_sample(cut.xyz_mm, cut.coverage, footprint) for cut in whole)))
         if len(samples) < 2:

@@ -7,27 +7,34 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper.cells.cleaning import clean
 from mapper.cells.cutouts import Cutout, cut_circle
 from mapper.cells.footprints import Outline, halo
 from mapper.cells.ground import NO_HEIGHT, heights_above_ground
+from mapper.cells.ground_filter import find_ground
 from mapper.cells.measurements import Measurements
 from mapper.cells.metrics import footprint_variables
 from mapper.cells.pixels import PixelIndex, index_points
 from mapper.grid import MM_PER_M, Box, summed_area, to_mm
-from mapper.lidar.points import Points
+from mapper.kernel import kernel
+from mapper.lidar.points import DROPPED, ISOLATED, Points, Records
 from mapper.settings import Heights, Settings
 
 
 @dataclass(frozen=True)
 class Cloud:
-    """Indexed points with their heights."""
+    """Indexed and cleaned points, with their heights."""
 
     index: PixelIndex
     heights_mm: NDArray[np.int32]
     settings: Settings
+    densest_per_m2: float
+    """The highest local density of pulses, before thinning."""
 
     @classmethod
-    def prepare(cls, batches: Sequence[Points], box_mm: Box, settings: Settings, heights: Heights) -> "Cloud":
+    def prepare(
+        cls, batches: Sequence[Points], box_mm: Box, settings: Settings, heights: Heights, *, classifies: bool = False
+    ) -> "Cloud":
         """Get ready to measure footprints inside `box_mm`.
 
         A footprint's values are final if `batches` hold every point within its halo. Other points, and
@@ -35,8 +42,13 @@ class Cloud:
         """
         index = index_points(batches, box_mm.pad(halo(settings, heights).any_mm), to_mm(settings.pixel_m))
         if heights is Heights.NORMALIZED:
-            return cls(index, index.points.records["z"].copy(), settings)
-        return cls(index, heights_above_ground(index, batches, to_mm(settings.ground_reach_m)), settings)
+            heights_mm = index.points.records["z"].copy()
+        else:
+            reach_mm = to_mm(settings.ground_reach_m)
+            if classifies:
+                batches = [*batches, find_ground(batches, index.points.box_mm.pad(reach_mm))]
+            heights_mm = heights_above_ground(index, batches, reach_mm)
+        return cls(index, heights_mm, settings, clean(index, heights_mm, settings))
 
     def measure_boxes(self, boxes_mm: NDArray[np.int64]) -> Measurements:
         """Measure rectangles, given as (n, 4) of x0, y0, x1 and y1."""
@@ -50,6 +62,7 @@ class Cloud:
             *footprint_variables(self.index, self.heights_mm, boxes_mm, self.settings),
             coverage=scanned / ((east - west) * (north - south)).clip(1),
             area_m2=(boxes_mm[:, 2:] - boxes_mm[:, :2]).prod(axis=1) / MM_PER_M**2,
+            least_pulses_per_m2=self.settings.least_pulses_per_m2 or 0,
         )
 
     def inside(self, outline: Outline) -> "Cloud":
@@ -59,7 +72,7 @@ class Cloud:
         inside = outline.holds(records["x"] + np.int64(frame.x0), records["y"] + np.int64(frame.y0))
         starts = np.r_[0, inside.cumsum()].astype(np.uint32)[index.starts]
         cut = replace(index, points=Points(records[inside], frame), starts=starts)
-        return Cloud(cut, self.heights_mm[inside], self.settings)
+        return replace(self, index=cut, heights_mm=self.heights_mm[inside])
 
     def coverage(self, outline: Outline) -> float:
         index, frame = self.index, self.index.points.box_mm
@@ -74,12 +87,13 @@ class Cloud:
             *footprint_variables(self.index, self.heights_mm, box_mm, self.settings),
             coverage=np.array([coverage]),
             area_m2=np.array([outline.area_m2]),
+            least_pulses_per_m2=self.settings.least_pulses_per_m2 or 0,
         )
 
     @property
     def top_m(self) -> float:
         """The height of the highest point, or NaN if none has a height."""
-        known = self.heights_mm[self.heights_mm != NO_HEIGHT]
+        known = self.heights_mm[(self.heights_mm != NO_HEIGHT) & (self.index.points.records["marks"] & DROPPED == 0)]
         return float(known.max()) / MM_PER_M if len(known) else np.nan
 
     def cut_circles(self, centres_mm: NDArray[np.int64], radius_mm: int, *, heights: bool) -> Iterator[Cutout]:
@@ -98,7 +112,7 @@ class Cloud:
         rows, columns = self.index.shape
         radius_mm, pixel_mm = to_mm(self.settings.coverage_radius_m), self.index.pixel_mm
         reach = radius_mm // pixel_mm
-        occupied = np.pad(np.diff(self.index.starts).reshape(rows, columns) > 0, reach)
+        occupied = np.pad(_occupied(self.index.points.records, self.index.starts).reshape(rows, columns), reach)
         scan = np.zeros((rows, columns), np.bool_)
         for dy, dx in np.ndindex(2 * reach + 1, 2 * reach + 1):
             if ((dx - reach) ** 2 + (dy - reach) ** 2) * pixel_mm**2 <= radius_mm**2:
@@ -108,3 +122,15 @@ class Cloud:
     @cached_property
     def _summed_scan(self) -> NDArray[np.int32]:
         return summed_area(self._scan)
+
+
+@kernel
+def _occupied(records: Records, starts: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    """Whether each pixel holds a return that is not noise."""
+    occupied = np.zeros(len(starts) - 1, np.bool_)
+    for pixel in range(len(occupied)):
+        for i in range(starts[pixel], starts[pixel + 1]):
+            if not records[i].marks & ISOLATED:
+                occupied[pixel] = True
+                break
+    return occupied

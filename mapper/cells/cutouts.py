@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from mapper.cells.ground import NO_HEIGHT
 from mapper.cells.pixels import PixelIndex
 from mapper.kernel import kernel
-from mapper.lidar.points import Records
+from mapper.lidar.points import DROPPED, Records
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def _cut(
     for row, first, end in zip(rows, firsts, ends):  # noqa: B905 (numba's zip has no `strict`)
         for i in range(first, end):
             dx, dy = records[i].x - x_mm, records[i].y - y_mm
-            inside, known = dx * dx + dy * dy <= radius_mm**2, z_mm[i] != NO_HEIGHT
+            inside = (dx * dx + dy * dy <= radius_mm**2) & (records[i].marks & DROPPED == 0)
+            known = z_mm[i] != NO_HEIGHT
             xyz_mm[count, 0], xyz_mm[count, 1], xyz_mm[count, 2] = dx, dy, z_mm[i]
             count += inside & known
             lacks_heights |= inside & (not known)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper.cells.cleaning import CLEANING_REACH_MM
+from mapper.cells.ground_filter import FILTER_REACH_MM
 from mapper.grid import MM_PER_M, Box, Grid, to_mm
 from mapper.lidar.points import Halo
 from mapper.settings import Heights, Settings
@@ -17,11 +19,13 @@ if TYPE_CHECKING:
     import shapely
 
 
-def halo(settings: Settings, heights: Heights) -> Halo:
-    """The reach of the steps that look beyond a footprint: coverage, and the ground triangulation."""
+def halo(settings: Settings, heights: Heights, *, classifies: bool = False) -> Halo:
+    """The summed reach of the steps that look beyond a footprint."""
     # Coverage looks at whole pixels, and a footprint's edge may cut through one.
-    coverage_mm = to_mm(settings.coverage_radius_m) + to_mm(settings.pixel_m)
-    return Halo(coverage_mm, to_mm(settings.ground_reach_m) if heights is Heights.RAW else 0)
+    any_mm = to_mm(settings.coverage_radius_m) + to_mm(settings.pixel_m) + CLEANING_REACH_MM
+    if heights is Heights.NORMALIZED:
+        return Halo(any_mm, 0)
+    return Halo(any_mm, any_mm + to_mm(settings.ground_reach_m) + classifies * FILTER_REACH_MM, classifies)
 
 
 @dataclass(frozen=True)

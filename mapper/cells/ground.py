@@ -22,15 +22,21 @@ from mapper.cells.delaunay import (
 )
 from mapper.cells.pixels import PixelIndex
 from mapper.kernel import inlined, kernel, widen
-from mapper.lidar.points import Points, Records
+from mapper.lidar.points import GROUND, OVER_JUMP, Points, Records
 
 NO_HEIGHT = np.iinfo(np.int32).min
 # Points walked together: enough to keep the CPU's pipeline full, few enough to stay in its first cache.
 _WALKERS = 1024
+# Kinds of triangle. One is a jump if an edge rises this far, and this many times its length on the map.
+_LOOSE, _COMPACT, _JUMP = 0, 1, 2
+_JUMP_MM, _JUMP_SLOPE = 8000, 3
 
 
 def heights_above_ground(index: PixelIndex, batches: Sequence[Points], reach_mm: int) -> NDArray[np.int32]:
-    """Height in millimetres of each indexed point over the ground in `batches`, or `NO_HEIGHT`."""
+    """Height in millimetres of each indexed point over the ground in `batches`, or `NO_HEIGHT`.
+
+    Marks the points over a jump in the ground.
+    """
     frame = index.points.box_mm
     window = frame.pad(reach_mm).shift(-frame.x0, -frame.y0)
     ground_mm = np.empty((sum(map(len, batches)), 3), np.int32)
@@ -39,7 +45,7 @@ def heights_above_ground(index: PixelIndex, batches: Sequence[Points], reach_mm:
         count += _copy_ground(batch.records, batch.offset_in(frame), tuple(window), ground_mm[count:])
     mesh = triangulate(ground_mm[:count])
     del ground_mm
-    compact = np.zeros(len(mesh.corners), np.bool_)
+    compact = np.full(len(mesh.corners), _LOOSE, np.uint8)
     _mark_compact(mesh.vertices, mesh.corners, reach_mm, compact)
     records = index.points.records
     triangles = np.empty(len(records), np.uint32)
@@ -58,7 +64,7 @@ def _copy_ground(
     count = 0
     for point in records:
         x, y = point.x + offset_mm[0], point.y + offset_mm[1]
-        if point.ground and x0 <= x < x1 and y0 <= y < y1:
+        if point.marks & GROUND and x0 <= x < x1 and y0 <= y < y1:
             ground_mm[count, 0], ground_mm[count, 1], ground_mm[count, 2] = x, y, point.z
             count += 1
     return count
@@ -72,7 +78,7 @@ def _distance2(vertices: NDArray[np.int32], vertex: int, x: int, y: int) -> int:
 
 @kernel
 def _mark_compact(
-    vertices: NDArray[np.int32], corners: NDArray[np.uint32], reach_mm: int, compact: NDArray[np.bool_]
+    vertices: NDArray[np.int32], corners: NDArray[np.uint32], reach_mm: int, compact: NDArray[np.uint8]
 ) -> None:
     """Mark the triangles whose circumcircle's diameter, abc / (2 area), is at most the reach."""
     limit, u = reach_mm * reach_mm, np.uint64
@@ -87,7 +93,15 @@ def _mark_compact(
                 float(ab) * ac * bc - float(limit) * area2 * area2,
                 u(ab) * u(ac) * u(bc) - u(limit) * u(area2) * u(area2),
             )
-            compact[t] = excess <= 0
+            if excess <= 0:
+                za, zb, zc = widen(vertices[a, 2]), widen(vertices[b, 2]), widen(vertices[c, 2])
+                jumps = _is_jump(za - zb, ab) | _is_jump(za - zc, ac) | _is_jump(zb - zc, bc)
+                compact[t] = _JUMP if jumps else _COMPACT
+
+
+@inlined
+def _is_jump(rise_mm: int, length2: int) -> bool:
+    return rise_mm * rise_mm > max(_JUMP_MM**2, _JUMP_SLOPE**2 * length2)
 
 
 @kernel
@@ -149,7 +163,7 @@ def _subtract_ground(
     vertices: NDArray[np.int32],
     corners: NDArray[np.uint32],
     twins: NDArray[np.uint32],
-    compact: NDArray[np.bool_],
+    compact: NDArray[np.uint8],
     reach_mm: int,
     records: Records,
     triangles: NDArray[np.uint32],
@@ -165,6 +179,8 @@ def _subtract_ground(
                     t = triangle_of(twins[triangles[i], k])
         if compact[t]:
             heights_mm[i] = z - _interpolate(vertices, corners, t, x, y)
+            if compact[t] == _JUMP and min(weights(vertices, corners, t, x, y)) > 0:
+                records[i].marks |= OVER_JUMP
         else:
             nearest = _nearest_vertex(vertices, corners, twins, t, x, y)
             in_reach = _distance2(vertices, nearest, x, y) <= reach_mm * reach_mm

@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.variables import COLUMN
 from mapper.quality import FULL_COVERAGE, TALLEST_CANOPY_M, Quality
+
+
+class Tally(IntEnum):
+    """What is counted in a footprint: pulses before thinning, and else points."""
+
+    USED = 0
+    HEIGHTLESS = 1
+    PULSES = 2
+    WATER = 3
+    BUILDING = 4
+    OVER_JUMP = 5
+    ISOLATED = 6
+    THINNED = 7
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,10 @@ class Measurements:
     quality: NDArray[np.uint16]
     estimates: NDArray[np.float32]
     """(n, targets) from a network, before calibration. Without a network it has no columns."""
+    pulses_per_m2: NDArray[np.float32]
+    """Before thinning."""
+    counts: NDArray[np.int64]
+    """(n, len(Tally))"""
 
     @classmethod
     def of(
@@ -31,28 +49,37 @@ class Measurements:
         *,
         coverage: NDArray[np.float64],
         area_m2: NDArray[np.float64],
+        least_pulses_per_m2: float,
     ) -> "Measurements":
-        """`counts` holds the numbers of points with and without a height, (n, 2)."""
-        points = counts.sum(axis=1)
+        used, heightless = counts[:, Tally.USED], counts[:, Tally.HEIGHTLESS]
+        points = used + heightless
         coverage = np.where(points > 0, coverage, 0)
+        scanned_m2 = area_m2 * np.where(coverage > 0, coverage, 1)
+        pulses_per_m2 = counts[:, Tally.PULSES] / scanned_m2
         # One stray return leaves a doubtful value. A whole canopy that high leaves none.
         impossible = variables[:, COLUMN["TCHmean"]] > TALLEST_CANOPY_M
+        water = 2 * counts[:, Tally.WATER] > used
+        # Water returns few pulses, which is no lack of data.
+        land = (points > 0) & ~water
         quality = (
-            ((counts[:, 0] == 0) | impossible) * Quality.NO_DATA
-            | ((points > 0) & (coverage < FULL_COVERAGE)) * Quality.PARTIAL_COVERAGE
-            | (counts[:, 1] > 0) * Quality.NO_GROUND
+            ((used == 0) | impossible) * Quality.NO_DATA
+            | (land & (coverage < FULL_COVERAGE)) * Quality.PARTIAL_COVERAGE
+            | (heightless > 0) * Quality.NO_GROUND
             | (variables[:, COLUMN["Hmax"]] > TALLEST_CANOPY_M) * Quality.IMPLAUSIBLE_HEIGHT
+            | water * Quality.WATER
+            | (land & (pulses_per_m2 < least_pulses_per_m2)) * Quality.SPARSE
+            | (counts[:, Tally.OVER_JUMP] > 0) * Quality.TERRAIN_JUMP
         )
-        density = points / (area_m2 * np.where(coverage > 0, coverage, 1))
-        columns = coverage.astype(np.float32), density.astype(np.float32), quality.astype(np.uint16)
-        return cls(variables, *columns, np.empty((len(variables), 0), np.float32))
+        columns = coverage.astype(np.float32), (points / scanned_m2).astype(np.float32), quality.astype(np.uint16)
+        return cls(variables, *columns, np.empty((len(variables), 0), np.float32), pulses_per_m2.astype("f4"), counts)
 
     @classmethod
     def given(cls, variables: NDArray[np.float32]) -> "Measurements":
-        """Of plots whose variables come from a table."""
+        """Of footprints whose points were not counted, such as plots whose variables come from a table."""
         count = len(variables)
         unknown, clean = np.full(count, np.nan, np.float32), np.zeros(count, np.uint16)
-        return cls(variables, np.ones(count, np.float32), unknown, clean, np.empty((count, 0), np.float32))
+        estimates, counts = np.empty((count, 0), np.float32), np.zeros((count, len(Tally)), np.int64)
+        return cls(variables, np.ones(count, np.float32), unknown, clean, estimates, unknown, counts)
 
     @classmethod
     def join(cls, parts: Sequence["Measurements"]) -> "Measurements":

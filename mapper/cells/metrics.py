@@ -9,29 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.ground import NO_HEIGHT
+from mapper.cells.measurements import Tally
 from mapper.cells.pixels import PixelIndex, pixel_of
 from mapper.cells.textures import Workspace, layered_textures, workspace
 from mapper.cells.variables import COLUMN, NAMES, PERCENTILES, SLICES
 from mapper.grid import MM_PER_M, to_mm
 from mapper.kernel import inlined, kernel, widen
-from mapper.lidar.points import Records
+from mapper.lidar.points import BUILDING, DROPPED, ISOLATED, OVER_JUMP, THINNED, WATER, Records
 from mapper.settings import Settings
 
 _GF, _CC, _H1, _D0, _CON0 = (COLUMN[name] for name in ("GF", "CC", "H1", "D0", "Con0"))
 _H99, _HMAX, _HMEAN, _HSD, _HCV = (COLUMN[name] for name in ("H99", "Hmax", "Hmean", "Hsd", "Hcv"))
 _TCH_MEAN, _TCH_SQ, _TCH_SD = (COLUMN[name] for name in ("TCHmean", "TCHsq", "TCHsd"))
 _RADIX_BITS = 8
+_RARE = WATER | BUILDING | OVER_JUMP | DROPPED
 
 
 def footprint_variables(
     index: PixelIndex, heights_mm: NDArray[np.int32], boxes_mm: NDArray[np.int64], settings: Settings
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """Variables (n, len(NAMES)) and the counts of points with and without a height (n, 2).
+    """Variables (n, len(NAMES)) and the counts of each `Tally` (n, len(Tally)).
 
     `boxes_mm` holds x0, y0, x1 and y1 of each footprint, counted from the index's corner.
     """
     variables = np.full((len(boxes_mm), len(NAMES)), np.nan, np.float32)
-    counts = np.zeros((len(boxes_mm), 2), np.int64)
+    counts = np.zeros((len(boxes_mm), len(Tally)), np.int64)
     # Two more pixels for the parts cut by the edges, and two for the empty border.
     pixels = int(((boxes_mm[:, 2:] - boxes_mm[:, :2]) // index.pixel_mm + 4).prod(axis=1).max(initial=1))
     fullest = _most_points(index.starts, index.shape[1], index.pixel_mm, boxes_mm)
@@ -94,25 +96,28 @@ def _measure_all(
         tops = tops_mm[: stride * (north - south + 1)]
         tops[:] = -1
         found = keys[0]
-        points = heightless = canopy = firsts = canopy_firsts = 0
+        points = canopy = firsts = canopy_firsts = 0
         for row in range(south, north):
             row_start = (row - south) * stride + 1 - west
             for i in range(starts[row * columns + west], starts[row * columns + east]):
                 point, height = records[i], widen(heights_mm[i])
                 if not (x0 <= point.x < x1 and y0 <= point.y < y1):
                     continue
-                if height == NO_HEIGHT:
-                    heightless += 1
-                    continue
+                is_first = point.return_number <= 1
+                if point.marks & _RARE or height == NO_HEIGHT:
+                    _tally(point.marks, height, is_first, counts[footprint])
+                    if point.marks & DROPPED or height == NO_HEIGHT:
+                        continue
                 pixel = np.uint32(row_start + pixel_of(point.x, per_mm))
                 tops[pixel] = max(tops[pixel], max(height, 0))
-                is_first, is_canopy = point.return_number <= 1, height >= canopy_mm
+                is_canopy = height >= canopy_mm
                 found[canopy] = height << 32 | pixel
                 points += 1
                 canopy += is_canopy
                 firsts += is_first
                 canopy_firsts += is_first & is_canopy
-        counts[footprint, 0], counts[footprint, 1] = points, heightless
+        counts[footprint, Tally.USED.value] = points
+        counts[footprint, Tally.PULSES.value] += firsts
         if points == 0:
             continue
         out = variables[footprint]
@@ -123,6 +128,19 @@ def _measure_all(
             ordered = _sort_by_height(found[:canopy], keys[1, :canopy], buckets)
             _height_distribution(ordered, canopy_mm, out)
             layered_textures(ordered, stride, grey_step_mm, work, out[_CON0:])
+
+
+@inlined
+def _tally(marks: int, height_mm: int, is_first: bool, counts: NDArray[np.int64]) -> None:
+    if marks & ISOLATED:
+        counts[Tally.ISOLATED.value] += 1
+    elif marks & THINNED or height_mm == NO_HEIGHT:
+        counts[Tally.THINNED.value if marks & THINNED else Tally.HEIGHTLESS.value] += 1
+        counts[Tally.PULSES.value] += is_first
+    else:
+        counts[Tally.WATER.value] += marks & WATER > 0
+        counts[Tally.BUILDING.value] += marks & BUILDING > 0
+        counts[Tally.OVER_JUMP.value] += marks & OVER_JUMP > 0
 
 
 @kernel

@@ -57,6 +57,15 @@ def pixel_of(at_mm: int, pixels_per_mm: float) -> int:
     return int((at_mm + 0.5) * pixels_per_mm)
 
 
+@inlined
+def run_of(starts: NDArray[np.uint32], columns: int, pixel_mm: int, row: int, x0: int, x1: int) -> tuple[int, int]:
+    """The first and the end of the points in those pixels of a row that touch x0 <= x < x1."""
+    west, east = max(x0 // pixel_mm, 0), min((x1 - 1) // pixel_mm + 1, columns)
+    if west >= east or not 0 <= row * columns < len(starts) - 1:
+        return 0, 0
+    return widen(starts[row * columns + west]), widen(starts[row * columns + east])
+
+
 @kernel
 def _count(
     records: Records, offset_mm: tuple[int, int], shape: tuple[int, int], pixel_mm: int, counts: NDArray[np.uint32]
@@ -108,7 +117,8 @@ def _drop_duplicates(
             while slots[slot] > first and not _same_return(records[slots[slot] - 1], point):
                 slot = (slot + 1) & mask
             if slots[slot] > first:
-                records[slots[slot] - 1].ground |= point.ground
+                twin = records[slots[slot] - 1]
+                twin.marks, twin.pulse = twin.marks | point.marks, min(twin.pulse, point.pulse)
                 duplicates[i - kept, 0], duplicates[i - kept, 1] = point.x, point.y
             else:
                 copy_point(point, records[kept], point.x, point.y)

@@ -13,7 +13,7 @@ _LIST_OPTIONS = ("--lidar", "--target", "--pretrain", "--predictors", "--by")
 _LISTS_OF_COMPARE = ("--model", "--variables")
 # Their Python keywords, and their flags.
 _TABLE_OPTIONS = {
-    name: f"--{name}" for name in ("training", "fill", "fixed", "varying", "sampler", "screening", "only")
+    name: f"--{name}" for name in ("training", "fill", "fixed", "varying", "sampler", "screening", "only", "delivery")
 }
 _TABLE_OPTIONS |= {f"{name}s": f"--{name}" for name in ("setting", "column", "unit", "subplot")}
 _SECTIONS = ("fit", "compare")

@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 import mapper
-from mapper.cli import options, results
+from mapper.cli import inspection, options, results
 from mapper.cli.arguments import api_options
 
 app = typer.Typer(
@@ -72,6 +72,30 @@ def simulate(
 
 
 @app.command()
+def inspect(
+    context: typer.Context,
+    lidar: options.Lidar,
+    json: Annotated[bool, Option("--json", help="Print every file's facts as JSON.")] = False,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE.png", help="Draw coverage, density and overlaps.")
+    ] = None,
+    cell: options.Cell = None,
+    settings: options.Settings = None,
+    bounds: options.Bounds = None,
+    crs: options.Crs = None,
+    source_crs: options.SourceCrs = None,
+    heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
+    workers: options.Workers = None,
+    overwrite: options.Overwrite = False,
+    config: options.Config = None,
+) -> None:
+    """Report an archive's files, faults and surveys, and the work of mapping it."""
+    del context.params["json"]
+    inspection.show(_call(context), as_json=json)
+
+
+@app.command()
 def metrics(
     context: typer.Context,
     lidar: options.Lidar,
@@ -81,8 +105,10 @@ def metrics(
     settings: options.Settings = None,
     origin: options.Origin = None,
     bounds: options.Bounds = None,
+    crs: options.Crs = None,
     source_crs: options.SourceCrs = None,
     heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
     workers: options.Workers = None,
     overwrite: options.Overwrite = False,
     config: options.Config = None,
@@ -119,6 +145,7 @@ def fit(
     init: Annotated[str | None, Option(metavar="MODEL", help="A network to fine-tune.")] = None,
     source_crs: options.SourceCrs = None,
     heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     workers: options.Workers = None,
@@ -159,6 +186,7 @@ def compare(
     pretrain: options.Pretrain = None,
     source_crs: options.SourceCrs = None,
     heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     workers: options.Workers = None,
@@ -211,6 +239,7 @@ def predict(
     units: options.Units = None,
     source_crs: options.SourceCrs = None,
     heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     workers: options.Workers = None,
@@ -239,6 +268,7 @@ def validate(
     units: options.Units = None,
     source_crs: options.SourceCrs = None,
     heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     workers: options.Workers = None,
@@ -279,8 +309,10 @@ def map_survey(
     sites: Annotated[str | None, Option(metavar="FILE", help="Polygons with a field `site`.")] = None,
     site: Annotated[str | None, Option(metavar="NAME", help="The model's site that the whole map lies in.")] = None,
     mask: Annotated[str | None, Option(metavar="FILE", help="Polygons outside which the model is not run.")] = None,
+    crs: options.Crs = None,
     source_crs: options.SourceCrs = None,
     heights: options.Heights = "raw",
+    delivery: options.Delivery = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     workers: options.Workers = None,

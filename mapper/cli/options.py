@@ -7,7 +7,9 @@ from typer import Argument, Option
 
 from mapper.cli.arguments import load_config
 
-Lidar = Annotated[list[str], Argument(metavar="LIDAR", help="LAS or LAZ files, folders, globs or URLs.")]
+Lidar = Annotated[
+    list[str], Argument(metavar="LIDAR", help="LAS, LAZ, COPC or EPT: files, folders, globs, URLs or lists.")
+]
 PlotTable = Annotated[str, Argument(metavar="PLOTS", help="Field plots: CSV, Excel, GeoPackage, shapefile or GeoJSON.")]
 PlotLidar = Annotated[
     list[str] | None,
@@ -22,7 +24,14 @@ Origin = Annotated[tuple[float, float] | None, Option(metavar="X Y", help="A cor
 Bounds = Annotated[
     tuple[float, float, float, float] | None, Option(metavar="W S E N", help="Map only the cells that touch this box.")
 ]
+Crs = Annotated[str | None, Option("--crs", metavar="CRS", help="CRS of the map.  [default: the lidar's, in metres]")]
 SourceCrs = Annotated[str | None, Option(metavar="CRS", help="CRS of files that lack one, such as EPSG:2154.")]
+Delivery = Annotated[
+    list[str] | None,
+    Option(
+        "--delivery", metavar="NAME=VALUE", help="Set crs, xy_unit, z_unit, ground, pipeline or exclude. Repeatable."
+    ),
+]
 Heights = Annotated[
     str, Option(metavar="raw|normalized", help="Whether to subtract the ground, or take z as the height already.")
 ]

@@ -34,14 +34,22 @@ def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
 
 
+def describe_survey(survey: Mapping[str, Any]) -> str:
+    return survey["name"] + " (ground found by mapper)" * survey["classified"]
+
+
 def show_run(summary: RunSummary) -> None:
+    from mapper.crs import label
+
     totals = summary.totals
     print(f"Mapped {totals.scanned_ha:,.1f} ha in {totals.cells:,} cells of {totals.cell_m:g} m: {summary.output}")
     if summary.points_decoded:
         print(f"  Decoded {summary.points_decoded:,} points in {summary.seconds:.1f} s, workers: {summary.workers}")
     else:
         print("  No file needed decoding again")
-    print(f"  Points dropped, of {totals.points:,}: {_counts(totals.dropped_points)}")
+    print(f"  CRS: {label(totals.crs)}; surveys: {listing(map(describe_survey, totals.surveys))}")
+    buildings = f"; {totals.building_points:,} on buildings count as open ground" if totals.building_points else ""
+    print(f"  Points dropped, of {totals.points:,}: {_counts(totals.dropped_points)}{buildings}")
     print(f"  Cells flagged: {_counts(totals.flagged_cells)}")
     if totals.site_cells:
         print(f"  Site effects: {_counts({_SITE_SOURCES[kind]: n for kind, n in totals.site_cells.items()})}")

@@ -2,56 +2,115 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.cloud import Cloud
 from mapper.cells.footprints import Layout
-from mapper.cells.measurements import Measurements
+from mapper.cells.measurements import Measurements, Tally
+from mapper.cells.variables import COLUMN
 from mapper.engine.job import Estimator, Job
 from mapper.engine.summary import FIXED_POINT
-from mapper.grid import CellSet
+from mapper.grid import CellSet, box_of
 from mapper.lidar.points import Points
+from mapper.lidar.tiles import Survey
 from mapper.products.layers import CELLS, Values
 from mapper.quality import Quality
 
-_DOUBTS = (Quality.NO_GROUND | Quality.IMPLAUSIBLE_HEIGHT).value
+_DOUBTS = (Quality.NO_GROUND | Quality.IMPLAUSIBLE_HEIGHT | Quality.TERRAIN_JUMP).value
+_OF_THE_WHOLE = (Quality.PARTIAL_COVERAGE | Quality.SPARSE).value
 _NO_DATA, _NO_GROUND, _PARTIAL = Quality.NO_DATA.value, Quality.NO_GROUND.value, Quality.PARTIAL_COVERAGE.value
+# Where no survey covers a cell, an older one must have scanned this much more of it.
+_CLEARLY_MORE = 0.1
+_COVERS = 2.0
 
 
-def map_cells(cells: CellSet, batches: Sequence[Points], job: Job, counts: Counter[str]) -> Values:
-    """The layers of those cells that hold points. Adds what it finds to `counts`."""
-    layout, estimator = job.layout, job.estimator
-    box_mm = job.grid.box_mm(cells.box).pad(layout.reach_mm)
-    cloud = Cloud.prepare(batches, box_mm, job.settings, job.heights)
-    counts["duplicate"] += cells.count_inside(cloud.index.duplicates_mm, job.grid)
+class _View(NamedTuple):
+    """What one survey shows of some cells."""
 
+    cloud: Cloud
+    cells: NDArray[np.int64]
+    """Their places among the cells of the window."""
+    whole: Measurements
+    squares: Measurements
+    """Of their footprints."""
+    described: Measurements
+    """Whichever of those two gives a cell its variables."""
+
+
+def map_cells(
+    cells: CellSet, batches: Sequence[Points], surveys: Sequence[Survey], job: Job, counts: Counter[str]
+) -> list[Values]:
+    """The layers of those cells that hold points, each from the newest survey that covers it. Adds to `counts`."""
     indices = cells.indices()
-    whole = cloud.measure_boxes(layout.cell_boxes_mm(indices))
+    merits, choices = np.full(len(indices), -1.0), np.full(len(indices), -1)
+    views = {}
+    for number in sorted({points.survey for points in batches}):
+        if len(left := np.flatnonzero(merits < _COVERS)):
+            own = [points for points in batches if points.survey == number]
+            view = views[number] = _view(indices, left, own, surveys[number], job)
+            has_data, covers = ~view.described.flagged(Quality.NO_DATA), view.described.quality & _PARTIAL == 0
+            merit = has_data * np.where(covers, _COVERS, 2 * _CLEARLY_MORE + view.described.coverage)
+            better = merit > merits[view.cells] + _CLEARLY_MORE
+            merits[view.cells[better]], choices[view.cells[better]] = merit[better], number
+    pieces = []
+    for number, view in views.items():
+        if (chosen := choices[view.cells] == number).any():
+            pieces.append(_layers(view, chosen, indices[view.cells[chosen]], job, counts))
+            pieces[-1]["survey"] = np.full(chosen.sum(), number, np.uint16)
+            taken = CellSet(cells.box, cells.mask.copy())
+            taken.mask[cells.mask] = choices == number
+            counts["duplicate"] += taken.count_inside(view.cloud.index.duplicates_mm, job.grid)
+    return pieces
+
+
+def _view(
+    indices: NDArray[np.int64], cells: NDArray[np.int64], batches: Sequence[Points], survey: Survey, job: Job
+) -> _View:
+    layout = job.layout
+    box_mm = job.grid.box_mm(box_of(indices[cells])).pad(layout.reach_mm)
+    cloud = Cloud.prepare(batches, box_mm, job.settings, job.heights, classifies=survey.classifies)
+    whole = cloud.measure_boxes(layout.cell_boxes_mm(indices[cells]))
     occupied = whole.density_per_m2 > 0
-    indices, whole = indices[occupied], whole[occupied]
-    network = estimator.model.card.network if estimator else None
-    own_footprint = not layout.margin_mm and (layout.divisions == 1 or network)
-    squares = whole if own_footprint else cloud.measure_boxes(layout.footprint_boxes_mm(indices))
-    described = squares if layout.margin_mm else whole
+    cells, whole = cells[occupied], whole[occupied]
+    own_footprint = not layout.margin_mm and (
+        layout.divisions == 1 or (job.estimator and job.estimator.model.card.network)
+    )
+    squares = whole if own_footprint else cloud.measure_boxes(layout.footprint_boxes_mm(indices[cells]))
+    return _View(cloud, cells, whole, squares, squares if layout.margin_mm else whole)
+
+
+def _layers(
+    view: _View, chosen: NDArray[np.bool_], indices: NDArray[np.int64], job: Job, counts: Counter[str]
+) -> Values:
+    layout, estimator = job.layout, job.estimator
+    whole, described = view.whole[chosen], view.described[chosen]
+    squares = view.squares[chosen.repeat(len(view.squares.quality) // len(chosen))]
+    own_flags = described.quality & _OF_THE_WHOLE | whole.quality & Quality.WATER.value
     values: Values = {
         CELLS: indices,
         "metrics": described.variables,
         "coverage": whole.coverage,
         "point_density": whole.density_per_m2,
-        "quality": _shared_flags(squares, len(indices), _DOUBTS) | described.quality & _PARTIAL,
+        "pulse_density": whole.pulses_per_m2,
+        "quality": _shared_flags(squares, len(indices), _DOUBTS) | own_flags,
     }
     if estimator:
         centres_m = job.grid.centres_m(indices)
         wanted = estimator.mask.holds(centres_m) if estimator.mask else np.ones(len(indices), np.bool_)
-        if network:
-            footprints = _run_network(estimator, network.footprint.reads_heights, cloud, layout, wanted, values)
+        if network := estimator.model.card.network:
+            footprints = _run_network(
+                estimator, network.footprint.reads_heights, view.cloud, whole, layout, wanted, values
+            )
         else:
             footprints = squares[wanted.repeat(layout.divisions**2)]
         _estimate(estimator, centres_m, wanted, footprints, values, counts)
     counts["cells"] += len(indices)
     counts["scanned_cells"] += _fixed_sum(whole.coverage)
+    for kind in (Tally.ISOLATED, Tally.THINNED, Tally.BUILDING):
+        counts[kind.name.lower()] += int(whole.counts[:, kind].sum())
     for flag in Quality:
         counts[f"flag:{flag.label}"] += int(np.count_nonzero(values["quality"] & flag.value))
     return values
@@ -64,17 +123,27 @@ def _shared_flags(footprints: Measurements, cells: int, doubts: int) -> NDArray[
 
 
 def _run_network(
-    estimator: Estimator, reads_heights: bool, cloud: Cloud, layout: Layout, wanted: NDArray[np.bool_], values: Values
+    estimator: Estimator,
+    reads_heights: bool,
+    cloud: Cloud,
+    whole: Measurements,
+    layout: Layout,
+    wanted: NDArray[np.bool_],
+    values: Values,
 ) -> Measurements:
     """The footprints of the wanted cells, whose flags it makes those of the network."""
     centres_mm = layout.footprint_centres_mm(values[CELLS][wanted])
-    footprints = estimator.network(cloud.cut_circles(centres_mm, layout.radius_mm, heights=reads_heights))
     quality = values["quality"]
+    footprints = estimator.network(cloud.cut_circles(centres_mm, layout.radius_mm, heights=reads_heights))
+    # Open water returns too few points for a network, and the ground under a large building is a guess.
+    is_built_or_wet = whole.flagged(Quality.WATER) | (whole.counts[:, Tally.BUILDING] > 0)
+    treeless = (is_built_or_wet & (values["metrics"][:, COLUMN["GF"]] == 1))[wanted].repeat(layout.divisions**2)
+    footprints.estimates[treeless] = footprints.quality[treeless] = 0
     if not reads_heights:
         # The network needs no ground, so the lack of it must not mark its values. Variables that lack it are dropped.
         values["metrics"][quality & _NO_GROUND > 0] = np.nan
         quality = quality & ~np.uint16(_NO_GROUND | _NO_DATA)
-    doubts = _DOUBTS | _PARTIAL | Quality.EXTRAPOLATED.value
+    doubts = _DOUBTS | _OF_THE_WHOLE | (Quality.EXTRAPOLATED | Quality.WATER).value
     quality[wanted] = quality[wanted] & doubts | _shared_flags(footprints, int(wanted.sum()), doubts)
     values["quality"] = quality
     return footprints

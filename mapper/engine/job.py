@@ -9,7 +9,7 @@ from mapper.cells.footprints import Layout, halo
 from mapper.cells.mask import Mask
 from mapper.cells.measurements import Measurements
 from mapper.grid import Box, CellSet, Grid
-from mapper.lidar.points import Region
+from mapper.lidar.points import Halo, Region
 from mapper.models.model import Model
 from mapper.models.sites import SiteMap
 from mapper.settings import Heights, Settings
@@ -84,13 +84,16 @@ class Job:
     def strips(self) -> Location:
         return self.work / "strips"
 
-    def cells_reached(self, box_mm: Box) -> Box:
+    def halo(self, classifies: bool) -> Halo:
+        """Of a cell, in a survey whose ground is to be found or not."""
+        return halo(self.settings, self.heights, classifies=classifies).widen(self.layout.reach_mm)
+
+    def cells_reached(self, box_mm: Box, classifies: bool) -> Box:
         """The cells whose values points inside this box can change."""
-        reach_mm = halo(self.settings, self.heights).widest_mm + self.layout.reach_mm
-        cells = self.grid.cells_touching(box_mm.pad(reach_mm))
+        cells = self.grid.cells_touching(box_mm.pad(self.halo(classifies).widest_mm))
         return cells.clip(self.bounds) if self.bounds else cells
 
-    def region(self, cells: CellSet | Box) -> Region:
+    def region(self, cells: CellSet | Box, classifies: bool) -> Region:
         """Where the points lie that can change these cells."""
         box, mask = (cells, None) if isinstance(cells, Box) else (cells.box, cells.mask)
-        return Region(self.grid.box_mm(box), halo(self.settings, self.heights).widen(self.layout.reach_mm), mask)
+        return Region(self.grid.box_mm(box), self.halo(classifies), mask)

@@ -1,4 +1,4 @@
-"""Share the cells of a survey between tasks, from file headers alone.
+"""Share the cells of a survey between tasks, from headers alone.
 
 A cell that only one file can affect is that file's own. The others are seam cells: they are grouped in
 blocks, and finished from the strips that the files leave behind.
@@ -13,7 +13,8 @@ import numpy as np
 
 from mapper.engine.job import Job
 from mapper.grid import Box, CellSet
-from mapper.lidar.catalog import LidarFile
+from mapper.lidar.surveys import surveys_of
+from mapper.lidar.tiles import Survey, Tile
 from mapper.storage import digest
 
 # A file beyond either limit is not held in memory: all its cells are seam cells.
@@ -46,7 +47,7 @@ def seam_cells(box: Box, claims: Iterable[Claim]) -> CellSet:
 class FileTask:
     """Decode a file, write its strips, and finish its own cells."""
 
-    file: LidarFile
+    file: Tile
     claim: Claim
     neighbours: tuple[Box, ...]
     """The cells that it shares with each other file."""
@@ -65,11 +66,19 @@ class SeamTask:
 
     block: Box
     claims: tuple[Claim, ...]
-    strips_keys: tuple[str, ...]
+    strips: dict[str, int]
+    """The key of each file's, and the place of its survey in `surveys`."""
+    surveys: tuple[Survey, ...]
+    """Newest first."""
+    unread: tuple[Box, ...]
+    """The cells that need a file which cannot be read."""
     key: str
 
     def cells(self) -> CellSet:
-        return seam_cells(self.block, self.claims)
+        cells = seam_cells(self.block, self.claims)
+        for box in self.unread:
+            cells.mask[box.index_in(self.block)] = False
+        return cells
 
 
 @dataclass(frozen=True)
@@ -78,15 +87,18 @@ class Plan:
 
     files: list[FileTask]
     seams: list[SeamTask]
+    unread: list[FileTask]
+    """Those of files that cannot be read. They keep their claims, so that mending one changes no other task."""
 
     @property
-    def keys(self) -> list[str]:
-        return [task.key for task in self.files] + [task.key for task in self.seams]
+    def surveys(self) -> dict[str, tuple[Survey, ...]]:
+        """By the key of each part, the surveys that it numbers."""
+        return {task.key: (task.file.survey,) for task in self.files} | {task.key: task.surveys for task in self.seams}
 
 
-def make_plan(catalog: Sequence[LidarFile], job: Job) -> Plan:
+def make_plan(catalog: Sequence[Tile], job: Job) -> Plan:
     side = min(1 << ((BLOCK_MM - 1) // job.grid.cell_mm).bit_length(), BLOCK_CELLS)
-    reached = [(job.cells_reached(file.box_mm), file) for file in catalog if file.box_mm.area]
+    reached = [(job.cells_reached(file.box_mm, file.survey.classifies), file) for file in catalog if file.box_mm.area]
     reached = [(cells, file) for cells, file in reached if cells.area]
     reached.sort(key=lambda pair: (pair[0].x0 // (side * _SWEEP_BLOCKS), pair[0].y0, pair[0].x0))
     files = [file for _, file in reached]
@@ -112,16 +124,24 @@ def make_plan(catalog: Sequence[LidarFile], job: Job) -> Plan:
         shared, wanted = tuple(sorted(around)), tuple(sorted(needed_by))
         key = digest(file.fingerprint, claim, shared)
         file_tasks.append(FileTask(file, claim, shared, wanted, key, digest(key, wanted)))
-    seam_tasks = []
-    for block, near in shared_blocks:
-        clipped = tuple(Claim(claims[i].cells.clip(block), claims[i].spills) for i in near)
-        key = digest(block, sorted(zip((files[i].fingerprint for i in near), clipped, strict=True)))
-        seam_tasks.append(SeamTask(block, clipped, tuple(file_tasks[i].strips_key for i in near), key))
-    return Plan(file_tasks, seam_tasks)
+    seam_tasks = [_seam_task(block, [file_tasks[i] for i in near]) for block, near in shared_blocks]
+    sound, unread = ([task for task in file_tasks if bool(task.file.fault) is faulty] for faulty in (False, True))
+    return Plan(sound, seam_tasks, unread)
+
+
+def _seam_task(block: Box, near: Sequence[FileTask]) -> SeamTask:
+    claims = tuple(Claim(task.claim.cells.clip(block), task.claim.spills) for task in near)
+    surveys = tuple(surveys_of([task.file for task in near]))
+    # Only their order counts, so that a survey added elsewhere changes no key here.
+    places = {survey.rank: place for place, survey in enumerate(surveys)}
+    named = [(task.file.fingerprint, places[task.file.survey.rank]) for task in near]
+    strips = {task.strips_key: places[task.file.survey.rank] for task in near if not task.file.fault}
+    unread = tuple(task.claim.cells for task in near if task.file.fault)
+    return SeamTask(block, claims, strips, surveys, unread, digest(block, sorted(zip(named, claims, strict=True))))
 
 
 def _divide(
-    block: Box, near: list[int], files: Sequence[LidarFile], claims: Sequence[Claim]
+    block: Box, near: list[int], files: Sequence[Tile], claims: Sequence[Claim]
 ) -> Iterator[tuple[Box, dict[int, list[int]]]]:
     """Halve a block until its points suit one task.
 

@@ -1,10 +1,16 @@
-"""Cut placed plots out of lidar, reading each file that they touch once."""
+"""Cut placed plots out of lidar, reading each file that they touch once, and measure them.
 
-import math
-from collections import Counter, defaultdict, deque
+The cuts wait in a temporary folder, since how far to thin a plot depends on all the others.
+"""
+
+import tempfile
+import uuid
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -12,14 +18,16 @@ from mapper.cells.cloud import Cloud
 from mapper.cells.cutouts import Cutout
 from mapper.cells.footprints import halo
 from mapper.cells.measurements import Measurements
-from mapper.engine.cluster import core_count, start_workers, worker_count
+from mapper.engine.cluster import Workers, core_count, start_workers, worker_count
 from mapper.engine.placing import Placed
-from mapper.lidar.points import Points, Region
-from mapper.lidar.reader import read_points, warn_of_withheld
+from mapper.lidar.archive import Findings
+from mapper.lidar.points import POINT, Points, Region
+from mapper.lidar.reader import Seen, read_points, warn_of_withheld
+from mapper.lidar.tiles import Tile
 from mapper.progress import Listener, Stage
 from mapper.settings import Heights, Settings
 
-_WAITING_PLOTS = 64
+_PLOTS_A_TASK = 64
 
 
 @dataclass(frozen=True)
@@ -30,107 +38,97 @@ class Scan:
     """Of its outline; 0 if that holds no point."""
     top_m: float
     """The height of its highest return; NaN if unknown."""
-    measured: Measurements | None
-    cutout: Cutout | None
+    measured: Measurements
+    cutout: Cutout | None = None
     """For a plot that was placed with a radius."""
+    densest_per_m2: float = 0
+    """The highest local density of pulses in and around it."""
 
 
 @dataclass(frozen=True)
 class Scanner:
     settings: Settings
     heights: Heights
-    variables: bool
-    """Whether to measure them."""
     cut_heights: bool = False
     """Whether cutouts hold heights above the ground, or z as it is."""
 
-    def scan(
-        self, placed: Sequence[Placed], workers: int | None, listener: Listener | None, title: str = "Measuring plots"
-    ) -> list[Scan]:
-        groups = _groups_sharing_files(placed)
-        points = sum({file.fingerprint: file.points for plot in placed for file in plot.files}.values())
-        stage = Stage(listener, title, points, "points")
-        results: dict[int, Scan] = {}
-        counts: Counter[str] = Counter()
-        count = worker_count(workers, points, len(groups))
-        with start_workers(count, (self, max(core_count(workers) // count, 1))) as pool:
-            for some, some_counts in pool.map(_read_group, ({i: placed[i] for i in group} for group in groups)):
-                results |= some
-                counts += some_counts
-                stage.advance(some_counts["decoded"])
-        warn_of_withheld(counts["withheld"], counts["decoded"])
-        return [results[i] for i in range(len(placed))]
+    def region(self, placed: Placed) -> Region:
+        return Region(placed.box_mm, halo(self.settings, self.heights, classifies=placed.classifies))
 
-    def extract(self, batches: Sequence[Points], placed: Placed) -> Scan:
-        needs_heights = self.variables or self.cut_heights
-        cloud = Cloud.prepare(
-            batches, placed.box_mm, self.settings, self.heights if needs_heights else Heights.NORMALIZED
-        )
+    @contextmanager
+    def cut(self, placed: Sequence[Placed], workers: int | None, listener: Listener | None) -> Iterator["Cuts"]:
+        tiles = {(tile.part_key, tile.crs): tile for plot in placed for tile in plot.files}
+        users: defaultdict[tuple[str, str], dict[int, Region]] = defaultdict(dict)
+        for i, plot in enumerate(placed):
+            for tile in plot.files:
+                users[tile.part_key, tile.crs][i] = self.region(plot)
+        points = sum(tile.points for tile in tiles.values())
+        stage = Stage(listener, "Cutting plots", points, "points")
+        count = worker_count(workers, points, len(tiles))
+        counts: Counter[str] = Counter()
+        with tempfile.TemporaryDirectory(prefix="mapper-") as folder, start_workers(count, self) as pool:
+            cuts = Cuts(placed, pool, max(core_count(workers) // count, 1), listener)
+            tasks = ((tiles[key], users.pop(key), Path(folder)) for key in list(users))
+            for tile_points, files, own_counts, findings in pool.map(_cut_tile, tasks):
+                for i, file in files.items():
+                    cuts.files[i].append(file)
+                counts += own_counts
+                cuts.findings.add(findings)
+                stage.advance(tile_points)
+            if not cuts.findings:
+                warn_of_withheld(counts["withheld"], counts["decoded"])
+            yield cuts
+
+    def extract(self, placed: Placed, files: Sequence[Path]) -> Scan:
+        batches = [Points(np.fromfile(file, POINT), self.region(placed).box_mm) for file in files]
+        cloud = Cloud.prepare(batches, placed.box_mm, self.settings, self.heights, classifies=placed.classifies)
         plot = cloud.inside(placed.outline)
         coverage = cloud.coverage(placed.outline) if len(plot.heights_mm) else 0.0
-        measured = plot.measure_whole(placed.outline, coverage) if self.variables else None
         cutout = None
         if placed.radius_mm:
             centre_mm = np.array([[placed.circle.x_mm, placed.circle.y_mm]])
             cutout = next(cloud.cut_circles(centre_mm, placed.radius_mm, heights=self.cut_heights))
-        return Scan(coverage, plot.top_m if needs_heights else math.nan, measured, cutout)
+        return Scan(coverage, plot.top_m, plot.measure_whole(placed.outline, coverage), cutout, cloud.densest_per_m2)
 
 
-def _groups_sharing_files(placed: Sequence[Placed]) -> list[list[int]]:
-    """Connected groups of plots, such that no file is needed by two groups."""
-    users = defaultdict(list)
-    for i, plot in enumerate(placed):
-        for file in plot.files:
-            users[file.fingerprint].append(i)
-    groups, seen = [], set()
-    for first in range(len(placed)):
-        if first not in seen:
-            group = [first]
-            seen.add(first)
-            for member in group:
-                for file in placed[member].files:
-                    others = [i for i in users.pop(file.fingerprint, ()) if i not in seen]
-                    seen.update(others)
-                    group += others
-            groups.append(group)
-    return groups
+@dataclass(frozen=True)
+class Cuts:
+    """The points of plots. If there are findings, the plots were placed in the wrong surveys."""
+
+    placed: Sequence[Placed]
+    pool: Workers
+    threads: int
+    """Cores that have no worker measure in threads."""
+    listener: Listener | None
+    files: defaultdict[int, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    findings: Findings = field(default_factory=Findings)
+
+    def measure(self, scanner: Scanner, numbers: Sequence[int]) -> dict[int, Scan]:
+        stage = Stage(self.listener, "Measuring plots", len(numbers), "plots")
+        groups = (numbers[first : first + _PLOTS_A_TASK] for first in range(0, len(numbers), _PLOTS_A_TASK))
+        tasks = ((scanner, {i: (self.placed[i], self.files[i]) for i in group}, self.threads) for group in groups)
+        scans: dict[int, Scan] = {}
+        for some in self.pool.map(_measure_plots, tasks):
+            scans |= some
+            stage.advance(len(some))
+        return scans
 
 
-def _read_group(shared: tuple[Scanner, int], group: dict[int, Placed]) -> tuple[dict[int, Scan], Counter[str]]:
-    """Plots that lie close chain a whole survey into one group, so cores that have no worker measure in threads."""
-    scanner, threads = shared
-    counts: Counter[str] = Counter()
-    scans: dict[int, Future[Scan]] = {}
-    running: deque[Future[Scan]] = deque()
+def _cut_tile(
+    scanner: Scanner, task: tuple[Tile, dict[int, Region], Path]
+) -> tuple[int, dict[int, Path], Counter[str], Findings]:
+    tile, regions, folder = task
+    seen = Seen()
+    files: dict[int, Path] = {}
+    for points in read_points(tile, scanner.settings, scanner.heights, seen):
+        for i, region in regions.items():
+            if points.box_mm.meets(region.box_mm) and (cut := region.select(points)):
+                with files.setdefault(i, folder / uuid.uuid4().hex).open("ab") as stream:
+                    stream.write(cut.records.view(np.uint8).data)
+    return tile.points, files, seen.counts, Findings.of(tile, seen)
+
+
+def _measure_plots(_: Scanner, task: tuple[Scanner, dict[int, tuple[Placed, list[Path]]], int]) -> dict[int, Scan]:
+    scanner, plots, threads = task
     with ThreadPoolExecutor(threads) as pool:
-        for i, batches in _points_of_plots(group, scanner.settings, scanner.heights, counts):
-            scans[i] = pool.submit(scanner.extract, batches, group[i])
-            running.append(scans[i])
-            if len(running) > _WAITING_PLOTS:
-                running.popleft().result()
-    return {i: scan.result() for i, scan in scans.items()}, counts
-
-
-def _points_of_plots(
-    group: dict[int, Placed], settings: Settings, heights: Heights, counts: Counter[str]
-) -> Iterator[tuple[int, list[Points]]]:
-    """Each plot's number and the points in its halo, as soon as its last file is read."""
-    users = defaultdict(list)
-    for i, plot in group.items():
-        for file in plot.files:
-            users[file].append(i)
-    regions = {i: Region(plot.box_mm, halo(settings, heights)) for i, plot in group.items()}
-    files_left = {i: len(plot.files) for i, plot in group.items()}
-    held: defaultdict[int, list[Points]] = defaultdict(list)
-    # Along the survey, so that few plots wait for a file that is far down the list.
-    for file, near in sorted(users.items(), key=lambda item: item[0].box_mm):
-        for points in read_points(file.location, settings, heights, counts):
-            for i in near:
-                if cut := regions[i].select(points):
-                    # A copy, since the cut would pin the place of a whole batch in the heap.
-                    held[i].append(Points(cut.records.copy(), cut.box_mm))
-        for i in near:
-            files_left[i] -= 1
-            if not files_left[i]:
-                del regions[i]
-                yield i, held.pop(i, [])
+        return dict(zip(plots, pool.map(lambda plot: scanner.extract(*plot), plots.values()), strict=True))

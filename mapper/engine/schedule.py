@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from mapper.engine.cluster import core_count, start_workers, worker_count
 from mapper.engine.job import Job
 from mapper.engine.plan import FileTask, Plan, SeamTask
 from mapper.engine.tasks import Receipt, decode_file, finish_seams
-from mapper.grid import Box
+from mapper.lidar.archive import Findings
 from mapper.progress import Listener, Stage
 
 # A full-size network makes a point cost some tens of times what decoding does, and a worker hold its weights.
@@ -22,8 +22,6 @@ class Effort:
     workers: int = 0
     tasks: int = 0
     points_decoded: int = 0
-    true_boxes_mm: dict[str, Box] = field(default_factory=dict)
-    """By fingerprint, for files whose headers claim too little."""
 
 
 class _Queue:
@@ -32,7 +30,7 @@ class _Queue:
     def __init__(self, plan: Plan, job: Job) -> None:
         self.finished = {part.name for part in job.parts.children()}
         seams = [task for task in plan.seams if task.key not in self.finished]
-        self.readers = Counter(key for task in seams for key in task.strips_keys)
+        self.readers = Counter(key for task in seams for key in task.strips)
         self.unwritten = set(self.readers) - {strips.name for strips in job.strips.children()}
         self.files = deque(t for t in plan.files if t.key not in self.finished or t.strips_key in self.unwritten)
         self.seams_left = len(seams)
@@ -40,7 +38,7 @@ class _Queue:
         self._waiting: defaultdict[str, list[SeamTask]] = defaultdict(list)
         self._lacking: Counter[str] = Counter()
         for task in seams:
-            for key in self.unwritten.intersection(task.strips_keys):
+            for key in self.unwritten.intersection(task.strips):
                 self._waiting[key].append(task)
                 self._lacking[task.key] += 1
             if not self._lacking[task.key]:
@@ -53,12 +51,16 @@ class _Queue:
                 self.ready.append(task)
 
     def strips_used(self, task: SeamTask) -> list[str]:
-        """The strips that no task needs any more."""
-        self.readers.subtract(task.strips_keys)
-        return [key for key in task.strips_keys if not self.readers[key]]
+        """The strips that no task needs any more. Those around an unread file stay for when it is mended."""
+        if not task.unread:
+            self.readers.subtract(task.strips.keys())
+        return [key for key in task.strips if not self.readers[key]]
 
 
-def run_missing(plan: Plan, job: Job, requested_workers: int | None, listener: Listener | None, effort: Effort) -> None:
+def run_missing(
+    plan: Plan, job: Job, requested_workers: int | None, listener: Listener | None, effort: Effort, found: Findings
+) -> None:
+    """Adds to `effort` and `found` as it goes, so that an interruption loses neither."""
     queue = _Queue(plan, job)
     tasks = len(queue.files) + queue.seams_left
     if not tasks:
@@ -97,9 +99,10 @@ def run_missing(plan: Plan, job: Job, requested_workers: int | None, listener: L
                     files_left -= 1
                     effort.points_decoded += task.file.points
                     files_stage.advance(task.file.points)
-                    if receipt.true_box_mm:
-                        effort.true_boxes_mm[task.file.fingerprint] = receipt.true_box_mm
-                    else:
+                    found.add(receipt.findings)
+                    if receipt.findings.grounded:  # which changes every task of that survey
+                        queue.files.clear()
+                    elif not receipt.findings:
                         queue.strips_written(task.strips_key)
                 else:
                     queue.seams_left -= 1

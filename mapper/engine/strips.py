@@ -7,7 +7,7 @@ records for one block, counted from the corner of that block's region.
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -32,10 +32,11 @@ def _prefix(block: Box) -> str:
 class StripWriter:
     def __init__(self, archive: zipfile.ZipFile, job: Job, task: FileTask) -> None:
         self._archive, self._blocks = archive, task.blocks
-        self._reach_mm = {block: job.region(block).box_mm for block in task.blocks}
+        region = partial(job.region, classifies=task.file.survey.classifies)
+        self._reach_mm = {block: region(block).box_mm for block in task.blocks}
         # Consecutive batches mostly meet the same blocks.
-        self._around = lru_cache(_KEPT_REGIONS)(job.region)
-        self._seams = lru_cache(_KEPT_REGIONS)(lambda block: job.region(task.seams_in(block)))
+        self._around = lru_cache(_KEPT_REGIONS)(region)
+        self._seams = lru_cache(_KEPT_REGIONS)(lambda block: region(task.seams_in(block)))
 
     def add(self, points: Points) -> None:
         self._route(points, self._blocks)
@@ -61,13 +62,14 @@ def write_strips(job: Job, task: FileTask) -> Iterator[StripWriter]:
 
 
 def read_strips(job: Job, task: SeamTask) -> Iterator[Points]:
-    prefix, box_mm = _prefix(task.block), job.region(task.block).box_mm
-    for key in task.strips_keys:
+    prefix = _prefix(task.block)
+    for key, survey in task.strips.items():
+        box_mm = job.region(task.block, task.surveys[survey].classifies).box_mm
         try:
             with (job.strips / key).open() as stream, zipfile.ZipFile(stream) as archive:
                 for name in archive.namelist():
                     if name.startswith(prefix):
                         # Kernels are compiled for writable arrays; a read-only one would compile them again.
-                        yield Points(np.frombuffer(bytearray(archive.read(name)), POINT), box_mm)
+                        yield Points(np.frombuffer(bytearray(archive.read(name)), POINT), box_mm, survey)
         except (FileNotFoundError, zipfile.BadZipFile) as error:
             raise LostStripsError(key) from error

@@ -1,6 +1,6 @@
 """Cut a task's cells into windows whose points fit a worker's memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,8 @@ from mapper.cells.delaunay import LARGEST_COORDINATE_MM
 from mapper.engine.job import Job
 from mapper.grid import MM_PER_M, Box, CellSet
 from mapper.kernel import kernel
-from mapper.lidar.points import Points, Records
+from mapper.lidar.points import GROUND, Points, Records
+from mapper.lidar.tiles import Survey
 
 WINDOW_POINTS = 5_000_000
 WINDOW_PIXELS = 1 << 21
@@ -24,7 +25,9 @@ _SAMPLING = 31
 Source = Callable[[], Iterable[Points]]
 
 
-def windows(cells: CellSet, source: Source, job: Job) -> Iterator[tuple[CellSet, list[Points]]]:
+def windows(
+    cells: CellSet, source: Source, surveys: Sequence[Survey], job: Job
+) -> Iterator[tuple[CellSet, list[Points]]]:
     """Yield groups of the cells, each with at least the points in its halo.
 
     `source` is read once if all fit. If not, it is read again for each window and never held whole.
@@ -45,9 +48,9 @@ def windows(cells: CellSet, source: Source, job: Job) -> Iterator[tuple[CellSet,
             held.append(points)
     for window in _split(cells.box, cells, load, job):
         part = cells.clip(window).trim()
-        region = job.region(part)
-        near = (points for points in (source() if held is None else held) if points.box_mm.meets(region.box_mm))
-        if batches := [region.select(points) if held is None else points for points in near]:
+        regions = [job.region(part, survey.classifies) for survey in surveys]
+        near = (p for p in (source() if held is None else held) if p.box_mm.meets(regions[p.survey].box_mm))
+        if batches := [regions[p.survey].select(p) if held is None else p for p in near]:
             yield part, batches
         del batches  # before the next window is read
 
@@ -73,4 +76,4 @@ def _add_load(records: Records, offset_mm: tuple[int, int], cell_mm: int, load: 
     for point in records[::_SAMPLING]:
         column, row = (point.x + offset_mm[0] + 0.5) * per_mm, (point.y + offset_mm[1] + 0.5) * per_mm
         if 0 <= column < columns and 0 <= row < rows:
-            load[int(row), int(column)] += _SAMPLING * (_GROUND_WEIGHT if point.ground else 1)
+            load[int(row), int(column)] += _SAMPLING * (_GROUND_WEIGHT if point.marks & GROUND else 1)

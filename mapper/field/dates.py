@@ -28,7 +28,7 @@ def read_years(table: Table, name: str) -> NDArray[np.float64]:
     years = []
     for row, text in enumerate(texts):
         try:
-            years.append(_year(text, None if day_first == month_first else day_first))
+            years.append(parse_year(text, None if day_first == month_first else day_first))
         except ValueError as error:
             raise InputError(
                 f"{table.where(row)}: {table.heading(name)} {text!r} is not a year or a clear date. "
@@ -37,7 +37,7 @@ def read_years(table: Table, name: str) -> NDArray[np.float64]:
     return np.array(years)
 
 
-def _year(text: str, day_first: bool | None) -> float:
+def parse_year(text: str, day_first: bool | None) -> float:
     if not text:
         return math.nan
     if match := _YEARS.fullmatch(text):

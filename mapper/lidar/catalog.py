@@ -1,202 +1,164 @@
-"""Find lidar files, and learn what planning needs from their headers alone."""
+"""Describe each source once, from its header alone, and settle where on Earth it lies."""
 
-import glob
-import io
-import struct
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO
-
-import laspy
-import numpy as np
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
 
 from mapper import crs
 from mapper.errors import InputError, listing
-from mapper.grid import MM_PER_M, Box
-from mapper.lidar.georeference import declared_crs
-from mapper.lidar.reader import LONGEST_FILE_KM, damaged, naming_faults, nearest_mm, not_normalized, read_points
-from mapper.settings import Heights, Settings
-from mapper.storage import Location, PathLike, digest
+from mapper.lidar.crs_records import from_text
+from mapper.lidar.faults import UnreadableError, naming_faults
+from mapper.lidar.georeference import NO_CRS, Doubt, Georeference, resolve
+from mapper.lidar.header import PDAL, Header, describe_las, opened
+from mapper.lidar.header_cache import HeaderCache
+from mapper.lidar.octree import describe_ept
+from mapper.lidar.pdal import as_las, read_filters
+from mapper.lidar.sources import EPT_NAME, PDAL_SUFFIXES, Found, Named, find
+from mapper.progress import Listener, Stage
+from mapper.storage import Location
 
-LARGEST_FILE_KM2 = 20_000
-_SUFFIXES = (".las", ".laz")
-# Some return of a normalised file reaches the ground or the understorey.
-_NORMALIZED_LOWEST_M = 30
-# An empty LAZ file still holds the pointer to its chunk table, and the table's head.
-_EMPTY_LAZ_BYTES = 64
-# The offset to the points and the number of variable-length records, and the least sizes of such records.
-_HEAD = struct.Struct("<96xII")
-_VLR_BYTES, _EVLR_BYTES = 54, 60
+MOST_FILES = 2_000_000
+# Fewer local files are read faster than a cache.
+_CACHED_FILES = 200
+_WAITING_THREADS = 16
+# Each file system has its own word for when the content last changed.
+_CHANGE_KEYS = ("mtime", "ETag", "Last-Modified", "LastModified", "created")
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LidarFile:
+@dataclass(frozen=True, eq=False, slots=True)
+class Source:
     location: Location
     fingerprint: str
     """Changes when the file does."""
-    points: int
-    box_mm: Box
-    """What the header claims. Decoding may prove it too small."""
-    crs: str | None
+    header: Header
+    named: Named
+    filters: str
+    """Those of the user's PDAL pipeline, as JSON."""
+    georeference: Georeference | None = None
+    """None if it has no points, no readable header, or a doubt."""
+    doubt: Doubt | None = None
+
+    @property
+    def lacks_crs(self) -> bool:
+        return self.doubt == NO_CRS
 
 
-def read_catalog(sources: Iterable[PathLike], settings: Settings, heights: Heights) -> list[LidarFile]:
-    """Describe each file once, however many of the files, folders, globs and URLs name it."""
-    found = {str(file): file for source in sources for file in _expand(source)}
+def read_catalog(names: Iterable[Named], source_crs: str | None, listener: Listener | None = None) -> list[Source]:
+    """Each file once, however many of the names lead to it. Faults and doubts are recorded, and not raised."""
+    if source_crs is not None:
+        crs.require(source_crs, "--source-crs")
+    found: dict[str, Found] = {}
+    for file in (file for named in names for file in find(named)):
+        earlier = found.get(file.location.path)
+        if earlier and earlier.named.survey and file.named.survey not in ("", earlier.named.survey):
+            surveys = f"{earlier.named.survey!r} and {file.named.survey!r}"
+            raise InputError(f"{file.location} is listed in two surveys, {surveys}. Keep one.")
+        found[file.location.path] = earlier if earlier and not file.named.listed else file
     if not found:
         raise InputError("No lidar was given. Name LAS or LAZ files, or folders that hold them.")
-    return [describe(found[name], settings, heights) for name in sorted(found)]
+    if len(found) > MOST_FILES:
+        raise InputError(f"{len(found):,} files were given; the limit is {MOST_FILES:,}. Map the area in parts.")
+    files = [found[path] for path in sorted(found)]
+    filters_of = cache(lambda pipeline: read_filters(Location.of(pipeline)) if pipeline else "")
+    filters = [filters_of(file.named.delivery.pipeline) for file in files]
+    described = _describe_all(files, filters, listener)
+    return [
+        with_crs(Source(file.location, fingerprint, header, file.named, own), source_crs)
+        for file, own, (fingerprint, header) in zip(files, filters, described, strict=True)
+    ]
 
 
-def _expand(source: PathLike) -> list[Location]:
-    place = Location.of(source)
-    if place.is_folder():
-        files = list(_walk([place], set()))
-    elif place.exists():
-        files = [place.resolve()]
-    elif glob.has_magic(place.path):
-        files = list(_walk([Location(place.fs, path) for path in place.fs.glob(place.path)], set()))
-    else:
-        raise InputError(f"{source} does not exist. Check the path.")
-    if not files:
-        raise InputError(f"{source} holds no .las or .laz file. Check the path.")
-    return files
+def with_crs(source: Source, source_crs: str | None) -> Source:
+    """Settle the source's georeference, with this CRS in case its own is missing or doubtful."""
+    header = source.header
+    if not header.points or (header.fault and not header.bounds):
+        return source
+    settled = resolve(header, source.named.delivery, source_crs)
+    if isinstance(settled, Georeference):
+        return replace(source, georeference=settled, doubt=None)
+    # The records of a damaged file may be what is damaged.
+    return source if header.fault else replace(source, doubt=settled)
 
 
-def _walk(places: Iterable[Location], seen: set[str]) -> Iterator[Location]:
-    for place in places:
-        real = place.resolve()
-        if not real.is_folder():
-            if place.name.lower().endswith(_SUFFIXES):
-                yield real
-        elif real.path not in seen:
-            seen.add(real.path)
-            # Hidden files include the "._name.laz" companions that macOS leaves on other disks.
-            yield from _walk((child for child in real.children() if not child.name.startswith(".")), seen)
+def _describe_all(
+    files: Sequence[Found], filters: Sequence[str], listener: Listener | None
+) -> list[tuple[str, Header]]:
+    waits = any(not file.location.is_local or file.location.suffix in PDAL_SUFFIXES for file in files)
+    known = HeaderCache([file.location for file in files]) if waits or len(files) >= _CACHED_FILES else None
+
+    def describe(file: Found, own_filters: str) -> tuple[str, str, Header]:
+        place = file.location
+        try:
+            with naming_faults(place):
+                info = file.info or place.ask(place.fs.info)
+            changes = [info[key] for key in _CHANGE_KEYS if info.get(key)]
+            identity = f"{place if changes else place.path} {info['size']} {own_filters}"
+            # The time of the last change to the file's inode also shows a repair that kept its date.
+            stamp = _hash(f"{place.path} {identity} {changes}")
+            header = (known and changes and known.get(stamp)) or _read_header(place, own_filters)
+        except UnreadableError as error:
+            return "", _hash(place.path), Header(fault=str(error))
+        return stamp, _hash(f"{identity} {changes[:1]} {header[2:7]}"), header
+
+    stage = Stage(listener if known else None, "Reading headers", len(files), "files")
+    with ThreadPoolExecutor(_WAITING_THREADS) as pool:
+        described = list(stage.counting((pool.map if waits else map)(describe, files, filters)))
+    if known:
+        known.keep({stamp: header for stamp, _, header in described})
+    return [(fingerprint, header) for _, fingerprint, header in described]
 
 
-def describe(file: Location, settings: Settings, heights: Heights) -> LidarFile:
-    with naming_faults(file), file.open() as stream:
-        head = stream.read(_HEAD.size)
-        size = stream.seek(0, io.SEEK_END)
-        _check_head(file, head, size)
-        stream.seek(0)
-        header = laspy.LasHeader.read_from(stream)
-        _check_size(file, header, stream, size)
-        header.read_evlrs(stream)
-        info = file.fs.info(file.path)
-    # Each file system has its own word for when the content last changed.
-    changed = str(info.get("mtime") or info.get("ETag") or info.get("created"))
-    numbers = np.r_[header.scales, header.offsets, header.mins, header.maxs]
-    fingerprint = digest(str(file), size, changed, header.point_count, numbers.tobytes().hex())
-    if header.point_count == 0:
-        return LidarFile(file, fingerprint, 0, Box(0, 0, 0, 0), None)
-    if not (np.isfinite(numbers[:6]).all() and (header.scales > 0).all()):
-        raise damaged(file, f"its header gives the scales {header.scales} and offsets {header.offsets}")
-    if heights is Heights.NORMALIZED and header.mins[2] > _NORMALIZED_LOWEST_M:
-        raise not_normalized(file, f"its lowest point is at {header.mins[2]:.0f} m")
-    declared = declared_crs(header, str(file))
-    box_mm = _claimed_box(header) or _scanned_box(file, settings, heights)
-    return LidarFile(file, fingerprint, header.point_count, box_mm, declared)
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def _check_head(file: Location, head: bytes, size: int) -> None:
-    """laspy believes these numbers, and would try for hours to read billions of records."""
-    if len(head) < _HEAD.size or not head.startswith(b"LASF"):
-        raise damaged(file, "it does not begin with a LAS header")
-    start, records = _HEAD.unpack(head)
-    if not records * _VLR_BYTES <= start <= size:
-        raise damaged(file, f"its header claims {records:,} records in {start:,} bytes, and the file has {size:,}")
+def _read_header(file: Location, filters: str) -> Header:
+    if file.name == EPT_NAME:
+        if filters:
+            raise InputError(f"A pipeline runs on one file at a time, and {file} is a whole EPT. Leave it out.")
+        return describe_ept(file)
+    if file.suffix in PDAL_SUFFIXES:
+        with as_las(file, "", is_las=False) as made, opened(made) as stream:
+            return describe_las(file, stream)._replace(kind=PDAL, format=f"{file.suffix[1:].upper()}, through PDAL")
+    with opened(file) as stream:
+        return describe_las(file, stream)
 
 
-def _check_size(file: Location, header: laspy.LasHeader, stream: BinaryIO, size: int) -> None:
-    start = header.offset_to_point_data
-    if header.number_of_evlrs and header.start_of_first_evlr + header.number_of_evlrs * _EVLR_BYTES > size:
-        raise damaged(file, f"it is cut short at {size:,} bytes, before the records that follow its points")
-    if header.point_count == 0:
-        end = header.start_of_first_evlr if header.number_of_evlrs else size
-        if end - start > _EMPTY_LAZ_BYTES:
-            raise damaged(file, f"its header counts no points, yet {end - start:,} bytes of them follow")
-        return
-    if header.are_points_compressed:
-        stream.seek(start)
-        needed = max(int.from_bytes(stream.read(8), "little", signed=True), start + 8)  # the chunk table
-        pointwise = header.vlrs.get("LasZipVlr")[0].record_data[:2] == b"\1\0"
-        if pointwise:
-            raise InputError(f"{file} uses the compression of LASzip 1. Compress it again with a current `laszip`.")
-    else:
-        needed = start + header.point_count * header.point_format.size
-    if needed > size:
-        raise damaged(file, f"it is cut short at {size:,} bytes, where its header needs at least {needed:,}")
+def doubt_messages(sources: Iterable[Source]) -> list[str]:
+    doubted = defaultdict(list)
+    for source in sources:
+        if source.doubt:
+            doubted[source.doubt].append(source.location)
+    return [
+        f"{files[0] if len(files) == 1 else f'Each of {listing(files)}'} {doubt.reason}. {doubt.remedy}."
+        for doubt, files in doubted.items()
+    ]
 
 
-def _claimed_box(header: laspy.LasHeader) -> Box | None:
-    """The header's bounds on the file's own lattice, or None if they were plainly never filled in."""
-    bounds = np.array([header.mins[:2], header.maxs[:2]])
-    if not np.isfinite(bounds).all() or not bounds.any():
-        return None
-    scales, offsets = header.scales[:2], header.offsets[:2]
-    steps = np.rint((bounds - offsets) / scales)
-    x0, y0, x1, y1 = (nearest_mm(end[k], scales[k], offsets[k]) for end in steps for k in (0, 1))
-    box_mm = Box(x0, y0, x1 + 1, y1 + 1)
-    return box_mm if box_mm.area and not _too_large(box_mm) else None
-
-
-def _scanned_box(file: Location, settings: Settings, heights: Heights) -> Box:
-    boxes = [points.box_mm for points in read_points(file, settings, heights, Counter())]
-    return checked_extent(file, Box.around(boxes or [Box(0, 0, 0, 0)]))
-
-
-def _too_large(box_mm: Box) -> bool:
-    km = 1000 * MM_PER_M
-    return box_mm.area > LARGEST_FILE_KM2 * km**2 or max(box_mm.width, box_mm.height) > LONGEST_FILE_KM * km
-
-
-def checked_extent(file: Location, box_mm: Box) -> Box:
-    if _too_large(box_mm):
+def require_georeference(sources: Sequence[Source], source_crs: str | None) -> None:
+    """Stop before any work if a file's place or units are in doubt."""
+    if messages := doubt_messages(sources):
+        raise InputError("\n".join(messages[:5]))
+    placed = {source.georeference: source for source in sources if source.georeference}
+    given = source_crs and from_text(source_crs).crs
+    if source_crs and placed and not any(given and crs.same(own.crs, given) for own in placed):
+        own, source = next(iter(placed.items()))
         raise InputError(
-            f"The points of {file} spread over {box_mm.width / 1e6:,.0f} by {box_mm.height / 1e6:,.0f} km; the limit "
-            f"for one file is {LARGEST_FILE_KM2:,} km² and {LONGEST_FILE_KM} km. Remove stray points, or tile it."
+            f"{source.location} declares {crs.label(own.crs)}, but --source-crs says {source_crs}. That option is for "
+            f"files that lack a CRS: leave it out, or overrule the headers with --delivery crs={source_crs}."
         )
-    return box_mm
+    for warning in unit_warnings(sources):
+        _log.warning(warning)
 
 
-def metric_crs(text: str, where: str) -> str:
-    """Check a CRS that the user gave for lidar files, and return its canonical form."""
-    if fault := crs.not_metric(crs.require(text, where)):
-        raise InputError(f"{where} cannot be the CRS of lidar: {fault}. Reproject the files to metres first.")
-    return crs.canonical(text.strip())
-
-
-def group_by_crs(files: Sequence[LidarFile], assumed: str | None) -> dict[str, list[LidarFile]]:
-    """The files that hold points, by CRS. Those that declare none take the canonical CRS `assumed`."""
-    groups: dict[str, list[LidarFile]] = {}
-    lacking = []
-    for file in files:
-        if file.box_mm.area:
-            if own := file.crs or assumed:
-                groups.setdefault(next((known for known in groups if crs.same(known, own)), own), []).append(file)
-            else:
-                lacking.append(file.location)
-    if lacking:
-        raise InputError(f"No readable CRS in {listing(lacking)}. Give it with --source-crs, such as EPSG:2154.")
-    return groups
-
-
-def common_crs(files: Sequence[LidarFile], source_crs: str | None) -> str:
-    """The one CRS of a survey."""
-    assumed = metric_crs(source_crs, "--source-crs") if source_crs else None
-    groups = group_by_crs(files, assumed)
-    if not groups:
-        raise InputError(f"There are no points in {listing(file.location for file in files)}. Check the files.")
-    if len(groups) > 1:
-        examples = "; ".join(f"{crs.label(key)} in {group[0].location}" for key, group in groups.items())
-        raise InputError(f"The files are in different CRSs: {examples}. Map each CRS apart, or reproject them.")
-    ((found, group),) = groups.items()
-    if assumed and not crs.same(found, assumed):
-        raise InputError(
-            f"{group[0].location} declares {crs.label(found)}, but --source-crs says {crs.label(assumed)}. "
-            "The option is only for files that lack a CRS: leave it out, or correct the header."
-        )
-    return found
+def unit_warnings(sources: Iterable[Source]) -> list[str]:
+    """Files in degrees or Web Mercator were mostly reprojected, which leaves z in whatever unit it had."""
+    unsure = cache(lambda own: own and own.z_assumed and crs.not_metric(crs.require(own.crs, "")))
+    files = [source.location for source in sources if unsure(source.georeference)]
+    advice = "so it is taken as metres. If it is feet, add --delivery z_unit=ft."
+    return [f"No unit of z is declared in {listing(files, 3)}, {advice}"] if files else []

@@ -1,64 +1,144 @@
-"""The CRS and units that a LAS header declares.
+"""Settle a file's CRS and units from its header, its coordinates and what the user says. Nothing is guessed."""
 
-laspy's own `parse_crs` ignores the unit and vertical GeoTIFF keys, and answers a user-defined projection
-with its geographic base, so the records are read here.
-"""
+import math
+from functools import lru_cache
+from typing import NamedTuple
 
-from functools import cache
-
-import laspy
+import numpy as np
 
 from mapper import crs
-from mapper.errors import InputError
+from mapper.lidar.crs_records import CrsRecords, Declared, from_keys, from_text
+from mapper.lidar.delivery import FOOT, METRE, UNIT_NAMES, Delivery
+from mapper.lidar.header import Header
 
-# Key numbers and values of the GeoTIFF 1.1 standard.
-_MODEL_TYPE, _GEOGRAPHIC, _PROJECTED, _XY_UNIT, _VERTICAL, _Z_UNIT = 1024, 2048, 3072, 3076, 4096, 4099
-_PROJECTED_MODEL = 1
-_OTHER_UNITS = {9002: "foot", 9003: "US survey foot"} | dict.fromkeys(range(9004, 9100), "non-metric unit")
-_EPSG_CODES = range(1024, 32767)
-
-
-def declared_crs(header: laspy.LasHeader, name: str) -> str | None:
-    """The file's canonical horizontal CRS, or None if it names none that can be read.
-
-    Raises `InputError` if anything in the header says that x, y or z is not in metres.
-    """
-    wkt, keys = "", {}
-    for record in (*header.vlrs, *(header.evlrs or ())):
-        if isinstance(record, laspy.vlrs.known.WktCoordinateSystemVlr):
-            wkt = record.string
-        elif isinstance(record, laspy.vlrs.known.GeoKeyDirectoryVlr):
-            keys = {key.id: key.value_offset for key in record.geo_keys if key.tiff_tag_location == 0}
-    found, fault = _interpret(wkt, tuple(keys.items()))
-    if fault:
-        raise InputError(
-            f"{name} is not in metres on a true-scale projection: {fault}. "
-            "Reproject it, for example with `pdal translate` or `las2las`."
-        )
-    if len(found) == 2 and not crs.same(*found):
-        raise InputError(
-            f"{name} declares two CRSs: {crs.label(found[0])} as WKT and {crs.label(found[1])} as GeoTIFF keys. "
-            "Write the right one into its header, for example with `las2las -epsg CODE`."
-        )
-    return found[0] if found else None
+# Realisations of one datum differ by up to this much, and headers mix them freely.
+_SAME_PLACE_M = 3.0
+# Countries stretch one UTM zone far to the east and west, but hardly a CRS to the north or south.
+_SLACK_DEGREES = 20, 2
+_WIDEST_IN_DEGREES = 2
+_GIVE_CRS = "Give the CRS with --source-crs, such as EPSG:2154"
 
 
-@cache
-def _interpret(wkt: str, key_values: tuple[tuple[int, int], ...]) -> tuple[tuple[str, ...], str | None]:
-    """The CRSs that the records name, and the first reason why coordinates are not metres."""
-    keys = dict(key_values)
-    for key, axes in ((_XY_UNIT, "x and y"), (_Z_UNIT, "z")):
-        if unit := _OTHER_UNITS.get(keys.get(key, 0)):
-            return (), f"the unit of its {axes} is the {unit}"
-    vertical = crs.parse(f"EPSG:{keys[_VERTICAL]}") if _VERTICAL in keys and _Z_UNIT not in keys else None
-    if vertical and vertical.is_vertical and vertical.axis_info[0].unit_conversion_factor != 1:
-        return (), f"the unit of its z is the {vertical.axis_info[0].unit_name}"
-    projected = _PROJECTED in keys or keys.get(_MODEL_TYPE) == _PROJECTED_MODEL
-    code = keys.get(_PROJECTED if projected else _GEOGRAPHIC, 0)
-    found = []
-    for text in (wkt.strip("\0 \n"), f"EPSG:{code}" if code in _EPSG_CODES else ""):
-        if parsed := crs.parse(text):
-            if fault := crs.not_metric(parsed):
-                return (), fault
-            found.append(crs.canonical(text))
-    return tuple(found), None
+class Georeference(NamedTuple):
+    crs: str
+    """Canonical and horizontal, in metres or degrees."""
+    xy_m: float
+    """What to multiply x and y by to have them in that."""
+    z_m: float
+    z_assumed: bool = False
+
+    def __str__(self) -> str:
+        across = "degrees" if crs.is_geographic(self.crs) else _unit_name(self.xy_m)
+        return f"{crs.label(self.crs)}, {across} across, {_unit_name(self.z_m)} up{' (assumed)' * self.z_assumed}"
+
+
+class Doubt(NamedTuple):
+    """Why a file cannot be placed, as words that follow its name, and the remedy."""
+
+    reason: str
+    remedy: str
+
+
+NO_CRS = Doubt("has no readable CRS", _GIVE_CRS)
+
+
+def _unit_name(metres: float | None) -> str:
+    return UNIT_NAMES.get(metres or METRE, f"units of {metres} m")
+
+
+def resolve(header: Header, delivery: Delivery, source_crs: str | None) -> Georeference | Doubt:
+    settled = _resolve(header.records, rounded(header.place), delivery, source_crs)
+    if isinstance(settled, Doubt) or delivery.crs or not header.bounds:
+        return settled
+    west, south, east, north = header.bounds
+    in_range = max(-west, east) <= 360 and max(-south, north) <= 90
+    if crs.is_geographic(settled.crs):
+        # Local coordinates can start within the range of degrees, and end beyond it.
+        return settled if in_range else _not_degrees(settled.crs)
+    if in_range and header.points > 1 and max(east - west, north - south) < _WIDEST_IN_DEGREES:
+        return Doubt(f"is said to be in {crs.label(settled.crs)}, but its coordinates look like degrees", _GIVE_CRS)
+    return settled
+
+
+def _not_degrees(system: str) -> Doubt:
+    return Doubt(f"is said to be in {crs.label(system)}, but its coordinates are not degrees", _GIVE_CRS)
+
+
+def rounded(place: tuple[float, float]) -> tuple[float, float]:
+    """Near enough to judge a CRS by, and such that the files of an archive share a few answers."""
+    return float(f"{place[0]:.3g}"), float(f"{place[1]:.3g}")
+
+
+@lru_cache(1 << 16)
+def _resolve(
+    records: CrsRecords, place: tuple[float, float], delivery: Delivery, source_crs: str | None
+) -> Georeference | Doubt:
+    wkt, keys = from_text(records.wkt), from_keys(records)
+    declared, doubt = _merge(wkt, keys, place, delivery)
+    if given := delivery.crs or (source_crs if doubt else None):
+        own = from_text(given)
+        # A key for the foot still holds where the header only lacks a CRS.
+        xy_m = keys.xy_m if not (delivery.crs or wkt.crs or keys.crs) and own.xy_m == METRE else None
+        declared = declared._replace(crs=own.crs, xy_m=delivery.xy_unit or xy_m or own.xy_m)
+        if own.z_m:
+            declared = declared._replace(z_m=own.z_m, conflict="")
+        if not own.crs:
+            return Doubt(f"cannot be in {given}, which is no horizontal CRS", _GIVE_CRS)
+        doubt = _misfit(declared, place, strict=not delivery.crs)
+    if doubt:
+        return doubt
+    assert declared.crs
+    z_m = delivery.z_unit or declared.z_m
+    give_z = "Give it with --delivery z_unit=ft, us-ft or m"
+    if declared.conflict and not delivery.z_unit:
+        return Doubt(f"is unclear about the unit of z: {declared.conflict}", give_z)
+    xy_m = METRE if crs.is_geographic(declared.crs) else declared.xy_m or METRE
+    if not z_m and xy_m != METRE:
+        return Doubt(f"has x and y in feet ({_unit_name(xy_m)}), and no unit for z", give_z)
+    return Georeference(declared.crs, xy_m, z_m or METRE, not z_m)
+
+
+def _merge(
+    wkt: Declared, keys: Declared, place: tuple[float, float], delivery: Delivery
+) -> tuple[Declared, Doubt | None]:
+    """The header's view, whose `conflict` is about z, and any doubt about x and y."""
+    about_z = keys.conflict if " z " in keys.conflict else ""
+    if wkt.z_m and keys.z_m and not math.isclose(wkt.z_m, keys.z_m, rel_tol=1e-4):
+        about_z = f"its WKT says {_unit_name(wkt.z_m)}, and its GeoTIFF keys say {_unit_name(keys.z_m)}"
+    declared = Declared(wkt.crs or keys.crs, delivery.xy_unit or wkt.xy_m or keys.xy_m, wkt.z_m or keys.z_m, about_z)
+    if not declared.crs:
+        return declared, NO_CRS
+    if not delivery.xy_unit:
+        give_unit = f"{_GIVE_CRS}, or the unit with --delivery xy_unit=ft, us-ft or m"
+        if keys.conflict and not about_z:
+            return declared, Doubt(f"is unclear about its units: {keys.conflict}", give_unit)
+        if wkt.xy_m and keys.xy_m and not math.isclose(wkt.xy_m, keys.xy_m, rel_tol=1e-4):
+            units = f"{_unit_name(wkt.xy_m)} as WKT and {_unit_name(keys.xy_m)} as GeoTIFF keys"
+            if not crs.is_geographic(declared.crs):
+                return declared, Doubt(f"declares two units for x and y: {units}", give_unit)
+    if wkt.crs and keys.crs and not crs.same(wkt.crs, keys.crs):
+        xy = np.multiply(place, declared.xy_m or METRE)
+        apart_m = crs.distances_m(*(crs.transform(xy, own, crs.LONGITUDE_LATITUDE) for own in (wkt.crs, keys.crs)))
+        if not apart_m[0] <= _SAME_PLACE_M:
+            both = f"{crs.label(wkt.crs)} as WKT and {crs.label(keys.crs)} as GeoTIFF keys"
+            return declared, Doubt(f"declares two CRSs: {both}", _GIVE_CRS)
+    return declared, _misfit(declared, place, strict=True)
+
+
+def _misfit(declared: Declared, place: tuple[float, float], *, strict: bool) -> Doubt | None:
+    """Check the coordinates against the CRS."""
+    assert declared.crs
+    name = crs.label(declared.crs)
+    if crs.is_geographic(declared.crs):
+        return None if abs(place[0]) <= 360 and abs(place[1]) <= 90 else _not_degrees(declared.crs)
+    xy_m = np.multiply(place, declared.xy_m or METRE)
+    outside = Doubt(f"is said to be in {name}, but its coordinates lie far outside that CRS's area", _GIVE_CRS)
+    if not np.isfinite(crs.transform(xy_m, declared.crs, crs.LONGITUDE_LATITUDE)).all():
+        return outside
+    if not strict or crs.covers(declared.crs, xy_m, _SLACK_DEGREES):
+        return None
+    unit, other_m = ("feet", FOOT) if (declared.xy_m or METRE) == METRE else ("metres", METRE)
+    if crs.covers(declared.crs, np.multiply(place, other_m), (0, 0)):
+        remedy = f"{_GIVE_CRS}, or the unit with --delivery xy_unit=ft, us-ft or m"
+        return Doubt(f"is said to be in {name}, but lies in that CRS's area only if its x and y are {unit}", remedy)
+    return None if crs.is_true_scale(declared.crs, xy_m) else outside

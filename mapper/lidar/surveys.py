@@ -1,49 +1,62 @@
-"""Tell surveys apart by when their files were flown."""
+"""Group tiles into surveys: by the user's labels, or else by when they were flown."""
 
 import math
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
-import laspy
-import numpy as np
+from mapper.errors import InputError
+from mapper.lidar.dates import END_DAY, campaigns, date_of, year_of
+from mapper.lidar.tiles import Survey, Tile
 
-from mapper.lidar.catalog import LidarFile
-from mapper.lidar.reader import naming_faults
-
-# Flights further apart than this are different surveys.
-_LONGEST_PAUSE_YEARS = 120 / 365.25
-_SAMPLED_POINTS = 100
-_WEEK_S, _YEAR_S, _GPS_EPOCH = 604_800, 31_557_600, 1980 + 5 / 365.25
-# LAS subtracts this from standard GPS time. Some writers do not, which would put a flight of 2002 or later past 2033.
-_ADJUSTMENT_S, _LATEST_ADJUSTED_S = 1e9, 7e8
-_PLAUSIBLE_YEARS = 1995, 2100
+MOST_SURVEYS = 60_000  # a map stores their numbers in 16 bits
+_UNDATED_NAME = Survey().name
 
 
-def flight_year(file: LidarFile) -> float:
-    """From the GPS time of the first points, or NaN if that only counts the seconds of a week.
+def assign_surveys(tiles: Sequence[Tile], classifies: Callable[[Sequence[Tile]], bool]) -> list[Tile]:
+    """A tile that was flown in several surveys becomes one in each. Undated tiles form one, which is the oldest."""
+    runs = campaigns(day for tile in tiles if not tile.source.named.survey for day in tile.days)
+    firsts = [first for first, _ in runs]
+    members: defaultdict[str | int, list[Tile]] = defaultdict(list)
+    for tile in tiles:
+        numbers = sorted({bisect_right(firsts, day) - 1 for day in tile.days})
+        if tile.source.named.survey or len(numbers) < 2:
+            members[tile.source.named.survey or (numbers[0] if numbers else _UNDATED_NAME)].append(tile)
+            continue
+        own = [tuple(day for day in tile.days if runs[number][0] <= day <= runs[number][1]) for number in numbers]
+        edges = [0, *((before[-1] + after[0]) // 2 for before, after in pairwise(own)), END_DAY]
+        for number, days, window in zip(numbers, own, pairwise(edges), strict=True):
+            members[number].append(replace(tile, days=days, window=window))
+    if len(members) > MOST_SURVEYS:
+        raise InputError(f"{len(members):,} surveys are labelled; the limit is {MOST_SURVEYS:,}. Use fewer labels.")
+    years = {key: _year(group) for key, group in members.items()}
 
-    The value decides, since the header's flag for it is often wrong.
-    """
-    layers = laspy.DecompressionSelection.XY_RETURNS_CHANNEL | laspy.DecompressionSelection.GPS_TIME
-    with naming_faults(file.location), file.location.open() as stream:
-        reader = laspy.LasReader(
-            stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False, decompression_selection=layers
-        )
-        if "gps_time" not in reader.header.point_format.dimension_names or not file.points:
-            return math.nan
-        time_s = float(np.median(reader.read_points(_SAMPLED_POINTS).gps_time))
-    # A flight over a week's end may count on past it.
-    if -_WEEK_S < time_s < 2 * _WEEK_S:
-        return math.nan
-    year = _GPS_EPOCH + (time_s + _ADJUSTMENT_S * (time_s < _LATEST_ADJUSTED_S)) / _YEAR_S
-    return year if _PLAUSIBLE_YEARS[0] < year < _PLAUSIBLE_YEARS[1] else math.nan
+    def age(key: str | int) -> tuple[float, bool, int, str]:
+        # Of labelled surveys with no date, the one listed last counts as the newest.
+        order = max(tile.source.named.order for tile in members[key])
+        return math.inf if math.isnan(years[key]) else -years[key], key == _UNDATED_NAME, -order, str(key)
+
+    assigned = []
+    for rank, key in enumerate(sorted(members, key=age)):
+        name = key if isinstance(key, str) else " to ".join(dict.fromkeys(str(date_of(day)) for day in runs[key]))
+        survey = Survey(name, years[key], rank, classifies(members[key]))
+        assigned += [replace(tile, survey=survey) for tile in members[key]]
+    return assigned
 
 
-def split_surveys(years: Mapping[LidarFile, float]) -> list[list[LidarFile]]:
-    """The undated files form one survey."""
-    surveys: list[list[LidarFile]] = []
-    for file in sorted((file for file in years if not math.isnan(years[file])), key=years.__getitem__):
-        if not surveys or years[file] - years[surveys[-1][-1]] > _LONGEST_PAUSE_YEARS:
-            surveys.append([])
-        surveys[-1].append(file)
-    undated = [file for file in years if math.isnan(years[file])]
-    return [*surveys, undated] if undated else surveys
+def _year(tiles: Sequence[Tile]) -> float:
+    years = [year for tile in tiles for year in tile_years(tile)]
+    return (min(years) + max(years)) / 2 if years else math.nan
+
+
+def tile_years(tile: Tile) -> list[float]:
+    """The date that the user gave, or else those of its GPS times."""
+    given = tile.source.named.year
+    return [year_of(day) for day in tile.days] if math.isnan(given) else [given]
+
+
+def surveys_of(tiles: Sequence[Tile]) -> list[Survey]:
+    """Newest first."""
+    return [survey for _, survey in sorted({tile.survey.rank: tile.survey for tile in tiles}.items())]

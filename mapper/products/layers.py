@@ -50,7 +50,7 @@ def target_layer(target: str) -> Layer:
     return Layer(target, _MEANINGS.get(target, target), units)
 
 
-def product_layers(targets: Sequence[str], site_names: Sequence[str]) -> list[Layer]:
+def product_layers(targets: Sequence[str], site_names: Sequence[str], survey_names: Sequence[str] = ()) -> list[Layer]:
     layers = []
     for target in targets:
         plain = target_layer(target)
@@ -66,12 +66,16 @@ def product_layers(targets: Sequence[str], site_names: Sequence[str]) -> list[La
             ),
             Layer(f"{target}_residual_sd", f"{what}, residual standard deviation", units, has_cog=False),
         ]
+    surveys = {"survey_names": list(survey_names)}
     flags = {"flag_masks": [flag.value for flag in Quality], "flag_meanings": (~Quality(0)).label}
     layers += [
         Layer("metrics", "lidar variables", bands=("metric", NAMES)),
         Layer("quality", "quality flags; 0 is clean", dtype="uint16", fill=Quality.NO_DATA.value, attributes=flags),
         Layer("coverage", "share of the cell that was scanned", "1", fill=0),
         Layer("point_density", "points per scanned area", "m-2", fill=0),
+        Layer("pulse_density", "pulses per scanned area, before thinning", "m-2", fill=0),
+        Layer("survey", "survey of the cell, newest first from 1", dtype="uint16", fill=0, attributes=surveys),
+        Layer("survey_year", "date of the survey, as a year with its fraction"),
     ]
     if site_names:
         names = {"site_names": list(site_names)}

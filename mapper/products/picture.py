@@ -1,9 +1,15 @@
-"""A picture of a map beside the simulated truth."""
+"""Pictures: a map beside the simulated truth, and an archive."""
+
+from collections.abc import Sequence
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from mapper.grid import MM_PER_M
+from mapper.lidar.overview import Overview
 from mapper.storage import Location
 
 
@@ -28,5 +34,39 @@ def draw_comparison(
     scatter.scatter(mapped, truth, s=5, alpha=0.4, color="darkgreen", linewidths=0)
     scatter.axline((0, 0), slope=1, color="black", linewidth=0.8)
     scatter.set(title=f"Cells of {cell_m:g} m", xlabel="Map, Mg/ha", ylabel="Truth, Mg/ha")
+    with file.create() as stream:
+        figure.savefig(stream, format="png", dpi=100)
+
+
+def draw_overview(file: Location, overview: Overview, survey_names: Sequence[str], crs_name: str) -> None:
+    figure = Figure(figsize=(14, 5.2), layout="constrained")
+    figure.suptitle(f"By the bounds in the headers, in km of {crs_name}", parse_math=False)
+    west, south, east, north = (edge / MM_PER_M / 1000 for edge in overview.box_mm)
+    surveys, most = len(survey_names), max(int(overview.tiles.max()), 2)
+    panels = (
+        (
+            "Coverage, by the newest survey",
+            overview.survey,
+            colormaps["cividis"].resampled(surveys),
+            -0.5,
+            surveys - 0.5,
+        ),
+        ("Points/m²", overview.density_per_m2, colormaps["viridis"], 0, np.nanmax(overview.density_per_m2)),
+        ("Files that overlap", overview.tiles, colormaps["plasma"].resampled(most), 0.5, most + 0.5),
+    )
+    for axes, (title, values, colours, lowest, highest) in zip(figure.subplots(1, 3), panels, strict=True):
+        shown = np.where(overview.survey < 0, np.nan, np.asarray(values))
+        limits = west, east, south, north
+        image = axes.imshow(
+            shown, colours, vmin=lowest, vmax=highest, extent=limits, origin="lower", interpolation="none"
+        )
+        axes.set(title=title)
+        axes.ticklabel_format(useOffset=False)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], min_n_ticks=1))
+        bar = figure.colorbar(image, shrink=0.7, ticks=MaxNLocator(integer=values is overview.tiles))
+        if values is overview.survey:
+            bar.set_ticks(
+                range(surveys)[:: -(-surveys // 12)], labels=survey_names[:: -(-surveys // 12)], parse_math=False
+            )
     with file.create() as stream:
         figure.savefig(stream, format="png", dpi=100)

@@ -42,7 +42,7 @@ def write_rasters(
     for layer in with_cog:
         array = arrays[layer.name]
         blocks = ((c, np.asarray(array[..., c.y0 : c.y1, c.x0 : c.x1])) for c in chunks)
-        write_cog(folder / cog_name(layer.name), raster, layer, blocks)
+        write_cog(folder / cog_name(layer.name), raster, layer, blocks, sum(chunk.area for chunk in chunks))
         stage.advance(len(chunks))
 
 
@@ -53,6 +53,6 @@ def _fill_chunk(chunk: Box, raster: Raster, layers: Sequence[Layer], pieces: Ite
     for piece in pieces:
         columns, rows = (raster.pixels(piece[CELLS]) - (chunk.x0, chunk.y0)).T
         inside = (columns >= 0) & (columns < chunk.width) & (rows >= 0) & (rows < chunk.height)
-        for name, block in blocks.items():
-            block[..., rows[inside], columns[inside]] = piece[name][inside].T
+        for name in blocks.keys() & piece.keys():
+            blocks[name][..., rows[inside], columns[inside]] = piece[name][inside].T
     return blocks

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,8 +81,13 @@ class NetworkCard(BaseModel):
         if self.domain:
             beyond = ((estimates < self.domain.lowest) | (estimates > self.domain.highest)).any(axis=1)
             quality[ran & beyond] |= Quality.EXTRAPOLATED.value
-        variables = np.empty((len(rows), 0), np.float32)
-        return Measurements(variables, coverage.astype(np.float32), density.astype(np.float32), quality, estimates)
+        return replace(
+            Measurements.given(np.empty((len(rows), 0), np.float32)),
+            coverage=coverage.astype(np.float32),
+            density_per_m2=density.astype(np.float32),
+            quality=quality,
+            estimates=estimates,
+        )
 
     def _flags(self, cutout: Cutout, sample: Sample | None, voxels: Voxels | None) -> int:
         flags = cutout.lacks_heights * Quality.NO_GROUND
