@@ -2,10 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench bench-fitting bench-networks gpu-check
+PROGRAMS := build/programs
+export PATH := $(PATH):$(abspath $(PROGRAMS))/bin
+
+.PHONY: demo programs test lint bench bench-archives bench-fitting bench-networks gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/mapper demo demo
+
+# Tests skip what needs these where they are missing.
+programs: $(PROGRAMS)
+
+$(PROGRAMS):
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge libpdal-core seaweedfs
 
 test: $(INSTALLED)
 	$(BIN)/pytest
@@ -18,6 +27,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py build/bench $(BENCH_OPTIONS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/accuracy.py build/accuracy
+
+bench-archives: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python benchmarks/archives.py build/bench $(BENCH_OPTIONS)
 
 bench-fitting: $(INSTALLED)
 	$(BIN)/python benchmarks/fitting_speed.py build/fitting $(BENCH_OPTIONS)

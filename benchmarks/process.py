@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import select
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,10 @@ class Cost:
     cpu_s: float
     peak_mb: float
     """Of the largest single process."""
+
+
+def median(costs: Sequence[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*(vars(cost).values() for cost in costs), strict=True)))
 
 
 def _children_cpu_s() -> float:

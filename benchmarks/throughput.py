@@ -14,7 +14,7 @@ from pathlib import Path
 
 import laspy
 import tiles
-from process import MAPPER, Cost, measure
+from process import MAPPER, Cost, measure, median
 
 import mapper
 
@@ -111,10 +111,7 @@ def main() -> None:
     if options.large:
         inputs["160 tiles"] = tiles.repeat_eastward(options.work / "large", everything, SIDE, LARGE_REPEATS)
         runs["mapper, 2 workers", "160 tiles"].append(run_mapper("160 tiles", 2))
-    costs = {
-        key: Cost(*map(statistics.median, zip(*(vars(c).values() for c in run), strict=True)))
-        for key, run in runs.items()
-    }
+    costs = {key: median(run) for key, run in runs.items()}
     report(costs, {size: count_points(paths) for size, paths in inputs.items()}, decoded, list(peers))
 
 

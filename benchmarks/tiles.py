@@ -18,8 +18,8 @@ ORIGIN_M = (500_000, 5_400_000)
 EPSG = 32610
 # West and south edges, and width, of the fully scanned part of lasR's sample tiles bcts_2 and bcts_3.
 PATCH_CORNER_M, PATCH_WIDTH_M = (885_038, 629_450), 170
-# Where a LAS header keeps its x offset and its largest and smallest x.
-_X_FIELDS = (155, 179, 187)
+# Where a LAS header keeps the offset and the largest and smallest value, of x and of y.
+_X_FIELDS, _Y_FIELDS = (155, 179, 187), (163, 195, 203)
 
 
 def patch_sources(work: Path, data: Path | None) -> tuple[list[Path], tuple[float, float]]:
@@ -77,15 +77,21 @@ def _tile(patch: np.ndarray, row: int, column: int) -> np.ndarray:
     return records
 
 
+def moved_copy(file: bytes, east_m: float, north_m: float) -> bytearray:
+    """Only the header changes, so this takes no compressing."""
+    data = bytearray(file)
+    for fields, metres in ((_X_FIELDS, east_m), (_Y_FIELDS, north_m)):
+        for at in fields:
+            struct.pack_into("<d", data, at, struct.unpack_from("<d", data, at)[0] + metres)
+    return data
+
+
 def repeat_eastward(folder: Path, tiles: list[Path], side: int, times: int) -> list[Path]:
-    """Copies of a mosaic in a row. Only their headers change, so this takes no compressing."""
+    """Copies of a mosaic in a row."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
     for repeat in range(times):
         for tile in tiles:
-            data = bytearray(tile.read_bytes())
-            for at in _X_FIELDS:
-                struct.pack_into("<d", data, at, struct.unpack_from("<d", data, at)[0] + repeat * side * TILE_M)
             paths.append(folder / f"{repeat}_{tile.name}")
-            paths[-1].write_bytes(data)
+            paths[-1].write_bytes(moved_copy(tile.read_bytes(), repeat * side * TILE_M, 0))
     return paths

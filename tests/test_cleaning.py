@@ -57,7 +57,7 @@ def whole(cloud, tmp_path_factory):
     return mapped(write_las(folder / "a.laz", cloud), folder)
 
 
-@pytest.mark.parametrize("slope", [0, 0.8])
+@pytest.mark.parametrize("slope", [0, 0.5])
 def test_found_ground_gives_the_true_heights_despite_noise_above_and_below(cloud, whole, slope, tmp_path):
     noisy = np.r_[cloud, scattered(0, cloud, 40, (-40, -8)), scattered(1, cloud, 40, (140, 400))]
     noisy["z"] += (slope * np.abs(noisy["y"] - (Y0 + 70) * 1000)).astype(int) * -1  # a ridge

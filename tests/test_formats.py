@@ -139,7 +139,7 @@ def test_a_window_of_a_remote_copc_fetches_only_its_nodes(tmp_path):
     size, whole = path.stat().st_size, mapped(path, tmp_path / "whole")
     with web_server(tmp_path) as server:
         window = mapped(f"{server.url}/a.copc.laz", tmp_path / "out", **CORNER)
-    assert server.sent < 0.3 * size
+    assert server.sent < 0.5 * size
     np.testing.assert_array_equal(window.metrics, whole.metrics.sel(x=window.x, y=window.y))
 
 

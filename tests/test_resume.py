@@ -172,7 +172,10 @@ def test_overwrite_removes_only_what_mapper_wrote(tiles, model, tmp_path):
         "metrics.tif",
         "mine.tif",
         "point_density.tif",
+        "pulse_density.tif",
         "quality.tif",
+        "survey.tif",
+        "survey_year.tif",
     ]
     assert len(os.listdir(out / ".mapper")) == 1
 

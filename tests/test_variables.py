@@ -24,7 +24,7 @@ def normalized(seed, step_mm=1, **options):
 
 
 def prepare(cloud, settings=None):
-    return Cloud.prepare([as_points(cloud)], AREA, settings or Settings(), Heights.NORMALIZED)
+    return Cloud.prepare([as_points(cloud)], AREA, settings or Settings(remove_isolated=False), Heights.NORMALIZED)
 
 
 def assert_matches_reference(found, points, **options):
@@ -113,17 +113,21 @@ def test_withheld_noise_and_duplicate_points_are_counted_and_change_nothing(tmp_
     write_las(tmp_path / "dirty.laz", np.concatenate([junk, clean]), withheld=np.arange(600 + len(clean)) < 100)
     mapper.metrics(tmp_path / "clean.laz", output=tmp_path / "clean")
     totals = mapper.metrics(tmp_path / "dirty.laz", output=tmp_path / "dirty").totals
-    assert totals.dropped_points == {"withheld": 100, "noise": 200, "duplicate": 300}
+    assert {kind: n for kind, n in totals.dropped_points.items() if n} == {
+        "withheld": 100,
+        "noise": 200,
+        "duplicate": 300,
+    }
     assert open_product(tmp_path / "dirty").identical(open_product(tmp_path / "clean"))
     kept = mapper.metrics(tmp_path / "dirty.laz", output=tmp_path / "kept", settings={"keep_withheld": True})
     assert kept.totals.dropped_points["withheld"] == 0
 
 
-def test_cells_without_ground_or_with_birds_are_flagged(tmp_path):
+def test_cells_without_ground_or_with_birds_left_in_are_flagged(tmp_path):
     cloud = forest(5, 200, 20)
     cloud["classification"][cloud["x"] > AREA.x0 + 110_000] = 1
     cloud = np.concatenate([cloud, cloud_of([AREA.x0 + 30_000], [AREA.y0 + 5000], [500_000])])
-    mapper.metrics(write_las(tmp_path / "a.laz", cloud), output=tmp_path / "out")
+    mapper.metrics(write_las(tmp_path / "a.laz", cloud), output=tmp_path / "out", settings={"remove_isolated": False})
     product = open_product(tmp_path / "out")
     bird, some, none = Quality.IMPLAUSIBLE_HEIGHT, Quality.NO_GROUND, Quality.NO_GROUND | Quality.NO_DATA
     np.testing.assert_array_equal(product.quality[0], [0, bird, 0, 0, 0, 0, 0, some, none, none])

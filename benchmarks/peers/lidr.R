@@ -1,6 +1,8 @@
 # Heights over the ground triangulation, then the 26 regular variables at 20 m, on one thread.
-# Rscript lidr.R OUT.tif FILE...
+# Rscript lidr.R [--classify] OUT.tif FILE...
 arguments <- commandArgs(trailingOnly = TRUE)
+classify <- "--classify" %in% arguments
+arguments <- setdiff(arguments, "--classify")
 suppressPackageStartupMessages(library(lidR))
 options(lidR.progress = FALSE)
 set_lidr_threads(1)
@@ -20,14 +22,17 @@ regular_variables <- function(height, return_number) {
   structure(as.list(values), names = labels)
 }
 
-map_cloud <- function(las) pixel_metrics(normalize_height(las, tin()), ~ regular_variables(Z, ReturnNumber), res = 20)
+map_cloud <- function(las) {
+  if (classify) las <- classify_ground(las, pmf(ws = 5, th = 3))  # one window, its quickest setting
+  pixel_metrics(normalize_height(las, tin()), ~ regular_variables(Z, ReturnNumber), res = 20)
+}
 
 tiles <- arguments[-1]
 raster <- if (length(tiles) > 1) {
-  survey <- readLAScatalog(tiles, select = "xyzrc", progress = FALSE)
+  survey <- readLAScatalog(tiles, select = if (classify) "xyzrnc" else "xyzrc", progress = FALSE)
   opt_chunk_buffer(survey) <- 20
   catalog_map(survey, map_cloud, .options = list(raster_alignment = 20))
 } else {
-  map_cloud(readLAS(tiles, select = "xyzrc"))
+  map_cloud(readLAS(tiles, select = if (classify) "xyzrnc" else "xyzrc"))
 }
 terra::writeRaster(raster, arguments[1], overwrite = TRUE)

@@ -22,11 +22,12 @@ from mapper.cells.delaunay import (
 )
 from mapper.cells.pixels import PixelIndex
 from mapper.kernel import inlined, kernel, widen
-from mapper.lidar.points import GROUND, OVER_JUMP, Points, Records
+from mapper.lidar.points import GROUND, OVER_JUMP, POINT, Points, Records
 
 NO_HEIGHT = np.iinfo(np.int32).min
 # Points walked together: enough to keep the CPU's pipeline full, few enough to stay in its first cache.
 _WALKERS = 1024
+_STALE_PIXELS = 16
 # Kinds of triangle. One is a jump if an edge rises this far, and this many times its length on the map.
 _LOOSE, _COMPACT, _JUMP = 0, 1, 2
 _JUMP_MM, _JUMP_SLOPE = 8000, 3
@@ -114,18 +115,25 @@ def _seed_walks(
     pixel_mm: int,
     triangles: NDArray[np.uint32],
 ) -> None:
-    """Start each point in the triangle under its pixel's centre. Rows alternate, to keep walks short."""
+    """Start each point in the triangle under its pixel's centre. The centres walk there from the row before."""
     rows, columns = shape
+    centres, walkers = np.zeros(columns, POINT), np.empty(columns, np.uint32)
+    under = np.full(columns, FIRST_TRIANGLE, np.uint32)
     t = FIRST_TRIANGLE
     for row in range(rows):
-        for i in range(columns):
-            column = columns - 1 - i if row & 1 else i
-            begin, end = starts[row * columns + column], starts[row * columns + column + 1]
-            if begin < end:
+        own, walking = starts[row * columns : (row + 1) * columns + 1], 0
+        for column in range(columns):
+            if own[column] < own[column + 1]:
+                centre = centres[column]
                 x, y = column * pixel_mm + pixel_mm // 2, row * pixel_mm + pixel_mm // 2
-                t = locate(vertices, corners, twins, t, x, y)
-                for point in range(begin, end):
-                    triangles[point] = t
+                if not centre.y or y - centre.y > _STALE_PIXELS * pixel_mm:  # then its neighbour is nearer
+                    under[column] = t = locate(vertices, corners, twins, t, x, y)
+                centre.x, centre.y, walkers[walking] = x, y, column
+                walking += 1
+        _walk(vertices, corners, twins, centres, under, walkers, walking)
+        for column in range(columns):
+            for point in range(own[column], own[column + 1]):
+                triangles[point] = under[column]
 
 
 @kernel
@@ -137,25 +145,38 @@ def _finish_walks(
     triangles: NDArray[np.uint32],
     walkers: NDArray[np.uint32],
 ) -> None:
-    """Move every point to its triangle.
-
-    Many points take one step each in turn. Walking one point at a time would mispredict where it stops.
-    """
     for first in range(0, len(records), len(walkers)):
         walking = min(len(walkers), len(records) - first)
         for i in range(walking):
             walkers[i] = first + i
-        while walking:
-            still = 0
-            for i in range(walking):
-                point = walkers[i]
-                t = widen(triangles[point])
-                x, y = widen(records[point].x), widen(records[point].y)
-                neighbour, arrived = step_toward(vertices, corners, twins, t, x, y)
-                triangles[point] = neighbour + arrived * (t - neighbour)
-                walkers[np.uint32(still)] = point
-                still += 1 - arrived
-            walking = still
+        _walk(vertices, corners, twins, records, triangles, walkers, walking)
+
+
+@inlined
+def _walk(
+    vertices: NDArray[np.int32],
+    corners: NDArray[np.uint32],
+    twins: NDArray[np.uint32],
+    records: Records,
+    triangles: NDArray[np.uint32],
+    walkers: NDArray[np.uint32],
+    walking: int,
+) -> None:
+    """Move the points that the first `walking` walkers name to their triangles.
+
+    They take one step each in turn. Walking one point at a time would mispredict where it stops.
+    """
+    while walking:
+        still = 0
+        for i in range(walking):
+            point = walkers[np.uint32(i)]
+            t = widen(triangles[point])
+            x, y = widen(records[point].x), widen(records[point].y)
+            neighbour, arrived = step_toward(vertices, corners, twins, t, x, y)
+            triangles[point] = neighbour + arrived * (t - neighbour)
+            walkers[np.uint32(still)] = point
+            still += 1 - arrived
+        walking = still
 
 
 @kernel

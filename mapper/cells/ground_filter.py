@@ -18,14 +18,14 @@ from mapper.lidar.points import GROUND, NO_POINT, POINT, SQUARE_MM, SQUARE_SHIFT
 
 # A lowest point is noise unless this many others within these squares are about level with it.
 _SUPPORTERS, _SUPPORT_SQUARES, _LEVEL_MM = 3, 6, 1000
-# Ground may sink this much, for each square of radius, from one opening to the next.
-_RADII, _SINKING_MM = (1, 2, 4, 8, 12), 150
-_PLANE_SQUARES, _REGROWTHS = 3, 2
+# By radius in squares, how far ground may sink from one opening to the next.
+_SINKING_MM = {1: 150, 2: 300, 4: 600, 8: 1200, 12: 1800}
+_PLANE_SQUARES, _REGROWTHS = 3, 4
 # How far above the plane of its neighbours ground stays, and is won back. Slope and distance add to both.
 _STAYS_MM, _REGROWS_MM, _PER_SLOPE_MM, _PER_DISTANCE = 300, 150, 100, 0.05
 _PIT_MM, _SPIKE_MM = 1500, 1000
 _STIFFNESS_MM2 = 50_000.0
-FILTER_REACH_MM = (1 + _SUPPORT_SQUARES + 2 * _RADII[-1] + (1 + _REGROWTHS) * _PLANE_SQUARES) * SQUARE_MM
+FILTER_REACH_MM = (1 + _SUPPORT_SQUARES + 2 * max(_SINKING_MM) + (1 + _REGROWTHS) * _PLANE_SQUARES) * SQUARE_MM
 
 
 def find_ground(batches: Sequence[Points], box_mm: Box) -> Points:
@@ -40,8 +40,11 @@ def find_ground(batches: Sequence[Points], box_mm: Box) -> Points:
     z_mm = _supported((keys >> 32).astype(np.int32))
     ground, smooth = _open_progressively(z_mm)
     ground &= _near_plane(keys, ground, ground, _STAYS_MM, True)
+    won = ground
     for _ in range(_REGROWTHS):
-        ground |= _near_plane(keys, ground, smooth & ~ground, _REGROWS_MM, False)
+        asked = smooth & ~ground & _extreme(np.maximum, won, _PLANE_SQUARES)
+        won = _near_plane(keys, ground, asked, _REGROWS_MM, False)
+        ground = ground | won
     rows, columns = np.nonzero(ground)
     found, records = keys[ground], np.zeros(len(rows), POINT)
     records["x"], records["y"] = columns * SQUARE_MM + (found >> 16 & 0xFFFF), rows * SQUARE_MM + (found & 0xFFFF)
@@ -81,12 +84,12 @@ def _open_progressively(z_mm: NDArray[np.int32]) -> tuple[NDArray[np.bool_], NDA
     """The squares that no opening lowers much, and those that the smallest does not."""
     occupied = z_mm != NO_POINT
     ground, smooth, before = occupied.copy(), occupied, z_mm
-    for radius in _RADII:
+    for radius, most_mm in _SINKING_MM.items():
         # A window centred far off the survey would hold a few points of its rim, and keep them even in a crown.
         centred = _extreme(np.maximum, occupied, min(max(2, radius // 2), radius))
         opened = _extreme(np.maximum, np.where(centred, _extreme(np.minimum, z_mm, radius), -NO_POINT), radius)
         sunk_mm = before - opened
-        ground &= sunk_mm <= _SINKING_MM * radius
+        ground &= sunk_mm <= most_mm
         if before is z_mm:
             smooth = occupied & (sunk_mm <= _SPIKE_MM)
         before = opened
