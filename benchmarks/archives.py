@@ -18,7 +18,11 @@ from throughput import PEERS, SIDE, prepare
 import mapper
 from mapper.cells.variables import COLUMN
 
-_CATALOG = "import sys; from mapper.api.lidar_options import LidarOptions as L; L.of(None, 'raw', None).catalog(sys.argv[1:], None)"
+_CATALOG = """
+import sys
+from mapper.api.lidar_options import LidarOptions
+LidarOptions.of(None, "raw", None).catalog(sys.argv[1:], None)
+"""
 
 
 def parse_options() -> argparse.Namespace:

@@ -39,13 +39,16 @@ class Box(NamedTuple):
 
     @property
     def area(self) -> int:
-        return self.width * self.height
+        x0, y0, x1, y1 = self
+        return (x1 - x0) * (y1 - y0) if x0 < x1 and y0 < y1 else 0
 
     def pad(self, by: int) -> "Box":
         return Box(self.x0 - by, self.y0 - by, self.x1 + by, self.y1 + by)
 
     def clip(self, to: "Box") -> "Box":
-        return Box(max(self.x0, to.x0), max(self.y0, to.y0), min(self.x1, to.x1), min(self.y1, to.y1))
+        # Planning a country calls this millions of times, and `max` and the constructor would treble its cost.
+        (a, b, c, d), (e, f, g, h) = self, to
+        return tuple.__new__(Box, (a if a > e else e, b if b > f else f, c if c < g else g, d if d < h else h))
 
     def meets(self, other: "Box") -> bool:
         return self.clip(other).area > 0

@@ -6,6 +6,8 @@ from enum import IntFlag
 FULL_COVERAGE = 0.9
 # The tallest known tree is 116 m, and a crown over a slope measures somewhat more.
 TALLEST_CANOPY_M = 130.0
+# Few forests are taller, but one of 20 m is if its heights are feet.
+UNUSUAL_CANOPY_M = 60.0
 HEIGHT_ADVICE = "Check for files of heights among elevations, and for heights in feet."
 
 

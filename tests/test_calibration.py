@@ -18,9 +18,8 @@ def made_up(rng, sites, plots_per_site):
 
 
 def predict(calibration, estimates, sites):
-    ones, flags = np.ones(len(sites), "f4"), np.zeros(len(sites), "u2")
-    footprints = Measurements(np.empty((len(sites), 0), "f4"), ones, ones, flags, estimates[:, None])
-    return calibration.predict(footprints, estimates, flags > 0, -1 - sites, (0,))
+    footprints = Measurements.given(np.empty((len(sites), 0), "f4"))
+    return calibration.predict(footprints, estimates, np.zeros(len(sites), bool), -1 - sites, (0,))
 
 
 def test_intervals_of_cells_and_of_totals_hold_the_truth_at_new_sites():

@@ -192,3 +192,15 @@ def test_an_overlap_is_thinned_to_the_model_and_sparse_cells_are_flagged(model, 
     (tmp_path / "plots.csv").write_text(f"plot_id,x,y,side_m\na,{X0 + 150},{Y0 + 50},20")
     plot = mapper.predict(tmp_path / "plots.csv", model=model, lidar=path)
     assert plot["point_density"][0] == product.point_density.sel(y=Y0 + 50)[1]
+
+
+def test_a_shore_has_the_biomass_of_its_land_though_the_water_returns_little(model, tmp_path):
+    land, lake = forest(0, 200, 100, density=12), forest(1, 200, 100, density=0.2, ground_share=1)
+    land, lake = (cloud[cloud["x"] > (X0 + 40) * 1000] for cloud in (land, moved(lake, classification=9)))
+    land_half, lake_half = (cloud[cloud["y"] // 10_000 % 2 == half] for half, cloud in enumerate((land, lake)))
+    means = [
+        mapper.map(write_las(tmp_path / f"{i}.laz", cloud), model=model, output=tmp_path / str(i)).totals
+        for i, cloud in enumerate((land, np.r_[land_half, lake_half]))
+    ]
+    whole, shore = (totals.means["agb_mg_ha"] * totals.scanned_ha for totals in means)
+    assert shore / whole == pytest.approx(0.5, abs=0.1)

@@ -7,6 +7,7 @@ import subprocess
 
 import laspy
 import numpy as np
+import octrees
 import pytest
 import xarray as xr
 from clouds import CRS, X0, Y0, flown, forest, mapped, moved, open_product, refused, write_las, write_tiles
@@ -208,3 +209,19 @@ def test_without_pdal_the_message_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     (tmp_path / "a.ply").write_text("ply")
     refused(tmp_path / "a.ply", tmp_path, r"a\.ply.* needs PDAL.*conda-forge python-pdal")
+
+
+def test_an_octree_may_be_wider_than_any_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(octrees, "SIDE_M", 262_144)
+    near = forest(0, 60, 60)
+    write_ept(tmp_path / "tree", np.r_[near, moved(near, 200_000, 150_000)])
+    assert mapper.metrics(tmp_path / "tree", output=tmp_path / "all").totals.cells == 18
+    window = mapped(tmp_path / "tree", tmp_path / "window", bounds=(X0, Y0, X0 + 60, Y0 + 60))
+    xr.testing.assert_identical(window, mapped(write_las(tmp_path / "near.laz", near), tmp_path / "near"))
+
+
+def test_plots_are_cut_from_octrees(cloud, model, tmp_path):
+    (table := tmp_path / "plots.csv").write_text(f"plot_id,x,y,radius_m\na,{X0 + 64},{Y0 + 128},11.28")
+    plain = mapper.predict(table, model=model, lidar=write_las(tmp_path / "a.las", cloud))
+    for kind in ("copc", "laszip"):
+        np.testing.assert_equal(mapper.predict(table, model=model, lidar=WRITERS[kind](tmp_path, cloud)), plain)

@@ -188,3 +188,8 @@ def test_a_plot_across_files_in_feet_and_degrees_equals_the_same_in_metres(cloud
     )
     assert found["coverage"][0] == 1
     assert found["agb_mg_ha"][0] == pytest.approx(plain["agb_mg_ha"][0], rel=0.05)
+
+
+def test_heights_in_feet_that_no_record_declares_get_a_warning(cloud, caplog, tmp_path):
+    mapper.metrics(save(tmp_path / "a.las", cloud, ZONE, FOOT, wkt(ZONE)), output=tmp_path)
+    assert "If the heights are feet" in caplog.text

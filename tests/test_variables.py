@@ -24,7 +24,7 @@ def normalized(seed, step_mm=1, **options):
 
 
 def prepare(cloud, settings=None):
-    return Cloud.prepare([as_points(cloud)], AREA, settings or Settings(remove_isolated=False), Heights.NORMALIZED)
+    return Cloud.prepare([as_points(cloud)], AREA, settings or Settings(), Heights.NORMALIZED)
 
 
 def assert_matches_reference(found, points, **options):
@@ -38,7 +38,7 @@ def inside(cloud, box):
 
 
 def measure_outline(cloud, outline):
-    return cloud.inside(outline).measure_whole(outline, cloud.coverage(outline))
+    return cloud.measure_outline(outline)[0]
 
 
 def test_there_are_26_regular_variables_and_90_textures():
@@ -68,7 +68,7 @@ def test_odd_cells_equal_the_reference(heights_mm):
     steps = np.arange(len(heights_mm)) * 450
     cloud = cloud_of(AREA.x0 + steps, AREA.y0 + steps, heights_mm)
     box = Box(AREA.x0, AREA.y0, AREA.x0 + 20_000, AREA.y0 + 20_000)
-    found = prepare(cloud, Settings(grey_step_m=2)).measure_boxes(np.array([box])).variables[0]
+    found = prepare(cloud, Settings(grey_step_m=2, remove_isolated=False)).measure_boxes(np.array([box])).variables[0]
     assert_matches_reference(found, cloud, grey_mm=2000)
 
 

@@ -75,7 +75,7 @@ class LidarOptions:
             table.texts("path"),
             table.values("survey"),
             table.values("date"),
-            read_years(table, "date"),
+            read_years(table, "date", can_ignore=False),
             overrides,
         )
         for row, (path, survey, date, year, own) in enumerate(zip(*columns, strict=True)):

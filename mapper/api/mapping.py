@@ -21,7 +21,7 @@ from mapper.models.model import Model
 from mapper.models.network.devices import choose_device
 from mapper.models.sites import SiteMap
 from mapper.progress import Listener
-from mapper.quality import HEIGHT_ADVICE, Quality
+from mapper.quality import HEIGHT_ADVICE, UNUSUAL_CANOPY_M, Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
 
@@ -190,6 +190,11 @@ def _mask(file: PathLike | None, crs: str) -> Mask | None:
 
 def _warn(totals: Totals) -> None:
     warn_of_withheld(totals.dropped_points["withheld"], totals.points)
+    if totals.tall_share > _WORRYING_SHARE:
+        _log.warning(
+            f"{totals.tall_share:.0%} of the wooded cells are over {UNUSUAL_CANOPY_M:g} m tall. "
+            "If the heights are feet, add --delivery z_unit=ft."
+        )
     if totals.building_points > _WORRYING_SHARE * totals.points:
         _log.warning(
             f"{totals.building_points / totals.points:.0%} of the points count as buildings. "

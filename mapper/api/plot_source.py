@@ -144,7 +144,7 @@ def _with_predictors(data: FieldData) -> FieldData:
     for heading, column in zip(data.predictors, columns, strict=True):
         data.table.refuse(heading, column, np.abs(column) > _LARGEST_PREDICTOR, "which is no measurement. Correct it.")
     variables = np.column_stack(columns)[data.rows].astype(np.float32)
-    data = replace(data, scans=[Scan(1.0, math.nan, Measurements.given(row[None])) for row in variables])
+    data = replace(data, scans=[Scan(math.nan, Measurements.given(row[None])) for row in variables])
     lacking = [data.predictors[blank.argmax()] if blank.any() else "" for blank in np.isnan(variables)]
     return data.without(name and f"has no value of {name}, which --fill can supply" for name in lacking)
 

@@ -190,14 +190,15 @@ def _subtract_ground(
     triangles: NDArray[np.uint32],
     heights_mm: NDArray[np.int32],
 ) -> None:
-    for i in range(len(records)):
+    for signed in range(len(records)):
+        i = np.uint32(signed)
         x, y, z = widen(records[i].x), widen(records[i].y), records[i].z
-        t = widen(triangles[i])
+        t = triangles[i]
         if not compact[t]:
             # A point on an edge belongs to both triangles, so it must not matter which the walk reached.
             for k, weight in enumerate(weights(vertices, corners, t, x, y)):
                 if weight == 0 and compact[triangle_of(twins[triangles[i], k])]:
-                    t = triangle_of(twins[triangles[i], k])
+                    t = np.uint32(triangle_of(twins[triangles[i], k]))
         if compact[t]:
             heights_mm[i] = z - _interpolate(vertices, corners, t, x, y)
             if compact[t] == _JUMP and min(weights(vertices, corners, t, x, y)) > 0:
@@ -210,13 +211,16 @@ def _subtract_ground(
 
 @inlined
 def _interpolate(vertices: NDArray[np.int32], corners: NDArray[np.uint32], t: int, x: int, y: int) -> int:
-    """The triangle's elevation at (x, y), to the nearest millimetre, in exact arithmetic."""
+    """The triangle's elevation at (x, y), to the nearest millimetre.
+
+    Dividing floats is quicker, and still exact while a triangle rises less than some hundreds of metres.
+    """
     wa, wb, wc = weights(vertices, corners, t, x, y)
     a, b, c = corners_of(corners, t)
     za, zb, zc = vertices[a, 2], vertices[b, 2], vertices[c, 2]
     lowest, area2 = widen(min(za, zb, zc)), wa + wb + wc
     rise = wa * (za - lowest) + wb * (zb - lowest) + wc * (zc - lowest)
-    return lowest + widen(np.uint64(rise + area2 // 2) // np.uint64(area2))
+    return lowest + int((rise + (area2 >> 1)) / area2)
 
 
 @kernel

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from mapper.cells.variables import COLUMN
 from mapper.quality import FULL_COVERAGE, TALLEST_CANOPY_M, Quality
 
+# More isolated points than this for each other one are a cloud, or crowns whose heights are in feet.
+_MOST_ISOLATED = 0.25
+
 
 class Tally(IntEnum):
     """What is counted in a footprint: pulses before thinning, and else points."""
@@ -40,6 +43,8 @@ class Measurements:
     """Before thinning."""
     counts: NDArray[np.int64]
     """(n, len(Tally))"""
+    dry_share: NDArray[np.float32]
+    """Of the area that the variables stand for: below 1 where water lies between its sparse returns."""
 
     @classmethod
     def of(
@@ -49,6 +54,7 @@ class Measurements:
         *,
         coverage: NDArray[np.float64],
         area_m2: NDArray[np.float64],
+        dry_share: NDArray[np.float64],
         least_pulses_per_m2: float,
     ) -> "Measurements":
         used, heightless = counts[:, Tally.USED], counts[:, Tally.HEIGHTLESS]
@@ -58,6 +64,7 @@ class Measurements:
         pulses_per_m2 = counts[:, Tally.PULSES] / scanned_m2
         # One stray return leaves a doubtful value. A whole canopy that high leaves none.
         impossible = variables[:, COLUMN["TCHmean"]] > TALLEST_CANOPY_M
+        noisy = counts[:, Tally.ISOLATED] > _MOST_ISOLATED * (points + counts[:, Tally.THINNED])
         water = 2 * counts[:, Tally.WATER] > used
         # Water returns few pulses, which is no lack of data.
         land = (points > 0) & ~water
@@ -65,13 +72,21 @@ class Measurements:
             ((used == 0) | impossible) * Quality.NO_DATA
             | (land & (coverage < FULL_COVERAGE)) * Quality.PARTIAL_COVERAGE
             | (heightless > 0) * Quality.NO_GROUND
-            | (variables[:, COLUMN["Hmax"]] > TALLEST_CANOPY_M) * Quality.IMPLAUSIBLE_HEIGHT
+            | ((variables[:, COLUMN["Hmax"]] > TALLEST_CANOPY_M) | noisy) * Quality.IMPLAUSIBLE_HEIGHT
             | water * Quality.WATER
             | (land & (pulses_per_m2 < least_pulses_per_m2)) * Quality.SPARSE
             | (counts[:, Tally.OVER_JUMP] > 0) * Quality.TERRAIN_JUMP
         )
-        columns = coverage.astype(np.float32), (points / scanned_m2).astype(np.float32), quality.astype(np.uint16)
-        return cls(variables, *columns, np.empty((len(variables), 0), np.float32), pulses_per_m2.astype("f4"), counts)
+        return cls(
+            variables=variables,
+            coverage=coverage.astype(np.float32),
+            density_per_m2=(points / scanned_m2).astype(np.float32),
+            quality=quality.astype(np.uint16),
+            estimates=np.empty((len(variables), 0), np.float32),
+            pulses_per_m2=pulses_per_m2.astype(np.float32),
+            counts=counts,
+            dry_share=dry_share.astype(np.float32),
+        )
 
     @classmethod
     def given(cls, variables: NDArray[np.float32]) -> "Measurements":
@@ -79,7 +94,8 @@ class Measurements:
         count = len(variables)
         unknown, clean = np.full(count, np.nan, np.float32), np.zeros(count, np.uint16)
         estimates, counts = np.empty((count, 0), np.float32), np.zeros((count, len(Tally)), np.int64)
-        return cls(variables, np.ones(count, np.float32), unknown, clean, estimates, unknown, counts)
+        whole = np.ones(count, np.float32)
+        return cls(variables, whole, unknown, clean, estimates, unknown, counts, whole)
 
     @classmethod
     def join(cls, parts: Sequence["Measurements"]) -> "Measurements":
@@ -93,7 +109,7 @@ class Measurements:
         weights = np.maximum(self.coverage, 1e-6) * ~self.flagged(Quality.NO_DATA)
         weights = weights.reshape(cells, len(weights) // max(cells, 1))
         total = weights.sum(axis=1, keepdims=True)
-        return weights / np.where(total > 0, total, np.nan)
+        return weights * self.dry_share.reshape(weights.shape) / np.where(total > 0, total, np.nan)
 
     def flagged(self, flag: Quality) -> NDArray[np.bool_]:
         return self.quality & flag.value > 0

@@ -15,14 +15,14 @@ from mapper.cells.textures import Workspace, layered_textures, workspace
 from mapper.cells.variables import COLUMN, NAMES, PERCENTILES, SLICES
 from mapper.grid import MM_PER_M, to_mm
 from mapper.kernel import inlined, kernel, widen
-from mapper.lidar.points import BUILDING, DROPPED, ISOLATED, OVER_JUMP, THINNED, WATER, Records
+from mapper.lidar.points import BUILDING, ISOLATED, OVER_JUMP, THINNED, WATER, Records
 from mapper.settings import Settings
 
 _GF, _CC, _H1, _D0, _CON0 = (COLUMN[name] for name in ("GF", "CC", "H1", "D0", "Con0"))
 _H99, _HMAX, _HMEAN, _HSD, _HCV = (COLUMN[name] for name in ("H99", "Hmax", "Hmean", "Hsd", "Hcv"))
 _TCH_MEAN, _TCH_SQ, _TCH_SD = (COLUMN[name] for name in ("TCHmean", "TCHsq", "TCHsd"))
 _RADIX_BITS = 8
-_RARE = WATER | BUILDING | OVER_JUMP | DROPPED
+_RARE = WATER | BUILDING | OVER_JUMP | ISOLATED
 
 
 def footprint_variables(
@@ -96,28 +96,31 @@ def _measure_all(
         tops = tops_mm[: stride * (north - south + 1)]
         tops[:] = -1
         found = keys[0]
-        points = canopy = firsts = canopy_firsts = 0
+        seen = pulses = points = canopy = firsts = canopy_firsts = 0
         for row in range(south, north):
             row_start = (row - south) * stride + 1 - west
             for i in range(starts[row * columns + west], starts[row * columns + east]):
-                point, height = records[i], widen(heights_mm[i])
-                if not (x0 <= point.x < x1 and y0 <= point.y < y1):
+                point, height = records[np.uint32(i)], widen(heights_mm[np.uint32(i)])
+                if not ((x0 <= point.x) & (point.x < x1) & (y0 <= point.y) & (point.y < y1)):
                     continue
                 is_first = point.return_number <= 1
-                if point.marks & _RARE or height == NO_HEIGHT:
+                if (point.marks & _RARE > 0) | (height == NO_HEIGHT):
                     _tally(point.marks, height, is_first, counts[footprint])
-                    if point.marks & DROPPED or height == NO_HEIGHT:
+                    if point.marks & ISOLATED or height == NO_HEIGHT:
                         continue
+                # Thinning is as good as random, so a branch on it would mispredict.
+                used = point.marks & THINNED == 0
                 pixel = np.uint32(row_start + pixel_of(point.x, per_mm))
-                tops[pixel] = max(tops[pixel], max(height, 0))
-                is_canopy = height >= canopy_mm
-                found[canopy] = height << 32 | pixel
-                points += 1
+                tops[pixel] = max(tops[pixel], (max(height, 0) + 1) * used - 1)
+                is_canopy = used & (height >= canopy_mm)
+                found[np.uint64(canopy)] = height << 32 | pixel
+                seen, pulses = seen + 1, pulses + is_first
+                points += used
                 canopy += is_canopy
-                firsts += is_first
+                firsts += is_first & used
                 canopy_firsts += is_first & is_canopy
-        counts[footprint, Tally.USED.value] = points
-        counts[footprint, Tally.PULSES.value] += firsts
+        counts[footprint, Tally.USED.value], counts[footprint, Tally.THINNED.value] = points, seen - points
+        counts[footprint, Tally.PULSES.value] += pulses
         if points == 0:
             continue
         out = variables[footprint]
@@ -134,10 +137,10 @@ def _measure_all(
 def _tally(marks: int, height_mm: int, is_first: bool, counts: NDArray[np.int64]) -> None:
     if marks & ISOLATED:
         counts[Tally.ISOLATED.value] += 1
-    elif marks & THINNED or height_mm == NO_HEIGHT:
-        counts[Tally.THINNED.value if marks & THINNED else Tally.HEIGHTLESS.value] += 1
+    elif height_mm == NO_HEIGHT:
+        counts[Tally.HEIGHTLESS.value] += not marks & THINNED
         counts[Tally.PULSES.value] += is_first
-    else:
+    elif not marks & THINNED:
         counts[Tally.WATER.value] += marks & WATER > 0
         counts[Tally.BUILDING.value] += marks & BUILDING > 0
         counts[Tally.OVER_JUMP.value] += marks & OVER_JUMP > 0

@@ -17,7 +17,7 @@ from mapper.grid import CellSet, box_of
 from mapper.lidar.points import Points
 from mapper.lidar.tiles import Survey
 from mapper.products.layers import CELLS, Values
-from mapper.quality import Quality
+from mapper.quality import UNUSUAL_CANOPY_M, Quality
 
 _DOUBTS = (Quality.NO_GROUND | Quality.IMPLAUSIBLE_HEIGHT | Quality.TERRAIN_JUMP).value
 _OF_THE_WHOLE = (Quality.PARTIAL_COVERAGE | Quality.SPARSE).value
@@ -108,6 +108,8 @@ def _layers(
             footprints = squares[wanted.repeat(layout.divisions**2)]
         _estimate(estimator, centres_m, wanted, footprints, values, counts)
     counts["cells"] += len(indices)
+    counts["wooded"] += int(np.count_nonzero(whole.variables[:, COLUMN["H95"]] > 0))
+    counts["tall"] += int(np.count_nonzero(whole.variables[:, COLUMN["H95"]] > UNUSUAL_CANOPY_M))
     counts["scanned_cells"] += _fixed_sum(whole.coverage)
     for kind in (Tally.ISOLATED, Tally.THINNED, Tally.BUILDING):
         counts[kind.name.lower()] += int(whole.counts[:, kind].sum())

@@ -16,7 +16,7 @@ from mapper.engine.windows import WINDOW_POINTS
 from mapper.lidar.decoding import decode
 from mapper.lidar.faults import UnreadableError
 from mapper.lidar.points import POINT
-from mapper.lidar.tiles import Tile
+from mapper.lidar.tiles import ROUNDING_MM, Tile
 
 # CPU time, apart from decoding, on the machine of the benchmarks.
 _START_S, _TASK_S, _CELL_S = 1.5, 0.006, 40e-6
@@ -49,7 +49,11 @@ def estimate(plan: Plan, job: Job, requested_workers: int | None) -> Estimate:
     classified = sum(tile.points for tile in tiles if tile.survey.classifies)
     cells = int(
         np.minimum(
-            [task.claim.cells.clip(job.grid.cells_touching(task.file.box_mm)).area for task in plan.files], points
+            [
+                task.claim.cells.clip(job.grid.cells_touching(task.file.box_mm.pad(-ROUNDING_MM))).area
+                for task in plan.files
+            ],
+            points,
         ).sum()
     )
     tasks = len(plan.files) + len(plan.seams)

@@ -7,6 +7,7 @@ blocks, and finished from the strips that the files leave behind.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -147,14 +148,19 @@ def _divide(
 
     Yields each piece that has seam cells, with the files that affect them and the files that each meets.
     """
-    x0, y0, x1, y1 = np.array([claims[i].cells.clip(block) for i in near]).T
-    sharing = {}
-    for k, i in enumerate(near):
-        meets = (np.maximum(x0, x0[k]) < np.minimum(x1, x1[k])) & (np.maximum(y0, y0[k]) < np.minimum(y1, y1[k]))
-        others = [near[m] for m in np.flatnonzero(meets) if m != k]
-        if meets[k] and (others or claims[i].spills):
-            sharing[i] = others
-    points = sum(files[i].points * claims[i].cells.clip(block).area / claims[i].cells.area for i in sharing)
+    boxes = {i: box for i in near if (box := claims[i].cells.clip(block)).area}
+    sharing: dict[int, list[int]] = {i: [] for i in boxes}
+    # From west to east, so that each box is compared only with those that begin before it ends.
+    ordered = sorted(boxes.items(), key=lambda item: item[1])
+    for place, (i, box) in enumerate(ordered, 1):
+        for j, other in islice(ordered, place, None):
+            if other.x0 >= box.x1:
+                break
+            if other.y0 < box.y1 and box.y0 < other.y1:
+                sharing[i].append(j)
+                sharing[j].append(i)
+    sharing = {i: others for i, others in sharing.items() if others or claims[i].spills}
+    points = sum(files[i].points * boxes[i].area / claims[i].cells.area for i in sharing)
     if points > BLOCK_POINTS and block.area > 1:
         for half in block.halves():
             yield from _divide(half, list(sharing), files, claims)

@@ -34,8 +34,6 @@ _PLOTS_A_TASK = 64
 class Scan:
     """What one survey shows of a plot."""
 
-    coverage: float
-    """Of its outline; 0 if that holds no point."""
     top_m: float
     """The height of its highest return; NaN if unknown."""
     measured: Measurements
@@ -43,6 +41,11 @@ class Scan:
     """For a plot that was placed with a radius."""
     densest_per_m2: float = 0
     """The highest local density of pulses in and around it."""
+
+    @property
+    def coverage(self) -> float:
+        """Of its outline; 0 if that holds no point."""
+        return round(float(self.measured.coverage[0]), 6)  # so that a share of exactly 0.9 is not below that
 
 
 @dataclass(frozen=True)
@@ -82,13 +85,12 @@ class Scanner:
     def extract(self, placed: Placed, files: Sequence[Path]) -> Scan:
         batches = [Points(np.fromfile(file, POINT), self.region(placed).box_mm) for file in files]
         cloud = Cloud.prepare(batches, placed.box_mm, self.settings, self.heights, classifies=placed.classifies)
-        plot = cloud.inside(placed.outline)
-        coverage = cloud.coverage(placed.outline) if len(plot.heights_mm) else 0.0
+        measured, top_m = cloud.measure_outline(placed.outline)
         cutout = None
         if placed.radius_mm:
             centre_mm = np.array([[placed.circle.x_mm, placed.circle.y_mm]])
             cutout = next(cloud.cut_circles(centre_mm, placed.radius_mm, heights=self.cut_heights))
-        return Scan(coverage, plot.top_m, plot.measure_whole(placed.outline, coverage), cutout, cloud.densest_per_m2)
+        return Scan(top_m, measured, cutout, cloud.densest_per_m2)
 
 
 @dataclass(frozen=True)

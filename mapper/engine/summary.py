@@ -37,6 +37,8 @@ class Totals:
     cell_m: float
     cells: int
     """Those that hold points."""
+    tall_share: float
+    """Of the cells with a canopy, those whose `H95` is unusually high."""
     scanned_ha: float
     flagged_cells: dict[str, int]
     site_cells: dict[str, int]
@@ -58,6 +60,7 @@ class Totals:
             surveys=[describe_survey(survey) for survey in surveys],
             cell_m=cell_m,
             cells=counts["cells"],
+            tall_share=counts["tall"] / max(counts["wooded"], 1),
             scanned_ha=counts["scanned_cells"] / FIXED_POINT * cell_m**2 / 10_000,
             flagged_cells={flag.label: counts[f"flag:{flag.label}"] for flag in Quality},
             site_cells={kind: counts[f"site:{kind}"] for kind in site_kinds},

@@ -19,7 +19,7 @@ _YEAR_FIRST = re.compile(rf"{_YEAR}[-/.]?(\d\d?)[-/.]?(\d\d?){_TIME}")
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2{_YEAR}{_TIME}")
 
 
-def read_years(table: Table, name: str) -> NDArray[np.float64]:
+def read_years(table: Table, name: str, *, can_ignore: bool = True) -> NDArray[np.float64]:
     """NaN for blanks. A whole year, or a span of years, counts as its middle."""
     texts = table.values(name)
     year_last = [match for text in texts if (match := _YEAR_LAST.fullmatch(text))]
@@ -32,7 +32,7 @@ def read_years(table: Table, name: str) -> NDArray[np.float64]:
         except ValueError as error:
             raise InputError(
                 f"{table.where(row)}: {table.heading(name)} {text!r} is not a year or a clear date. "
-                f"Write it as 2019 or 2019-06-30, or ignore the column with --column {name}=."
+                f"Write it as 2019 or 2019-06-30{f', or ignore the column with --column {name}=' * can_ignore}."
             ) from error
     return np.array(years)
 

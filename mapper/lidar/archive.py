@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from typing import cast
 
 from mapper.errors import InputError, listing
 from mapper.grid import Box
@@ -125,7 +126,7 @@ class Archive:
         believable = box_mm is not None and not is_too_large(box_mm)
         needed = not self.wanted or not believable or self.wanted(whole.box_mm, target)
         by_node = header.kind == EPT or (
-            header.kind == COPC and needed and (self.wanted or header.points > COLUMN_POINTS)
+            header.kind == COPC and needed and (self.wanted or header.points > COLUMN_POINTS or not believable)
         )
         try:
             if header.fault and not believable:
@@ -150,25 +151,23 @@ class Archive:
 
     def _columns(self, whole: Tile) -> list[Tile]:
         def box_of(bounds: Bounds) -> Box:
-            box_mm = box_in(bounds, whole.georeference, whole.crs) or whole.box_mm
-            return box_mm.pad(10).clip(whole.box_mm) if whole.box_mm.area else box_mm
+            claimed = whole.source.header.bounds or bounds
+            inner = *map(max, bounds[:2], claimed[:2]), *map(min, bounds[2:], claimed[2:])
+            box_mm = box_in(cast(Bounds, inner), whole.georeference, whole.crs)
+            return box_mm.pad(10) if box_mm and inner[0] <= inner[2] and inner[1] <= inner[3] else Box(0, 0, 0, 0)
 
         def is_wanted(bounds: Bounds) -> bool:
             return not self.wanted or self.wanted(box_of(bounds), whole.crs)
 
         tiles = []
-        for column in split(read_tree(whole.location, whole.source.header, is_wanted)):
-            bounds = column.top.bounds(column.cube)
-            if column.nodes and is_wanted(bounds):
-                # Outside the claimed bounds, only a node of its own shows that a column has points.
-                own_nodes = max(column.nodes).depth >= column.top.depth
-                box_mm = (
-                    box_of(bounds)
-                    if box_of(bounds).area
-                    else own_nodes and box_in(bounds, whole.georeference, whole.crs)
-                )
-                if box_mm:
-                    tiles.append(_of_column(whole, column, box_mm))
+        tree = read_tree(whole.location, whole.source.header, is_wanted)
+        for column in split(tree, is_wanted, lambda bounds: is_too_large(box_of(bounds))):
+            box_mm = box_of(bounds := column.top.bounds(column.cube))
+            # Outside the claimed bounds, only a node of its own shows that a column has points.
+            if not box_mm.area and max(column.nodes).depth >= column.top.depth:
+                box_mm = box_in(bounds, whole.georeference, whole.crs) or box_mm
+            if box_mm.area:
+                tiles.append(_of_column(whole, column, box_mm))
         if tiles and not whole.days:
             seen = Seen()
             with suppress(UnreadableError):  # its task will say so

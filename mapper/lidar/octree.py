@@ -136,15 +136,17 @@ def _ept_page(file: Location, page: Node) -> Iterable[Node]:
         return [Node._make(map(int, [*name.split("-"), points, 0, 0])) for name, points in listing.read_json().items()]
 
 
-def split(column: Column) -> Iterator[Column]:
+def split(column: Column, is_wanted: Callable[[Bounds], bool], is_wide: Callable[[Bounds], bool]) -> Iterator[Column]:
     """Quarter a column until each part suits one task."""
-    depth = column.top.depth + 1
-    if column.points <= COLUMN_POINTS or all(node.depth < depth for node in column.nodes):
+    depth, bounds = column.top.depth + 1, column.top.bounds(column.cube)
+    if not (column.nodes and is_wanted(bounds)):
+        return
+    if not is_wide(bounds) and (column.points <= COLUMN_POINTS or all(node.depth < depth for node in column.nodes)):
         yield column
         return
     for east, north in np.ndindex(2, 2):
         top = Node(depth, 2 * column.top.x + east, 2 * column.top.y + north, 0)
-        yield from split(Column(column.cube, top, _in_line_with(top, column.nodes)))
+        yield from split(Column(column.cube, top, _in_line_with(top, column.nodes)), is_wanted, is_wide)
 
 
 def _in_line_with(top: Node, nodes: Sequence[Node]) -> tuple[Node, ...]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +36,7 @@ _ROLES = {
     "noise_classes": _NOISE,
     "wire_classes": _WIRE,
 }
+_INT32_MAX = np.iinfo(np.int32).max
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 _log = logging.getLogger(__name__)
 
@@ -64,12 +65,13 @@ def read_points(
     ground = ground_off_zero = 0
     z_range_mm = [math.inf, -math.inf]
     for raw in decode(file, source.header.kind, tile.column, source.filters, sample=sample):
-        records = np.empty(len(raw.records), POINT)
-        layout = raw.point_format >= 6, time_offset(raw.point_format), raw.is_standard_time
-        kept, *counts = _unpack(raw.records, layout, roles, settings.keep_withheld, tile.window, seen.flown, records)
+        if not len(records := np.empty(len(raw.records), POINT)):
+            continue
+        layout = _fields(raw), raw.point_format >= 6, raw.is_standard_time
+        kept, counts, ranges = _unpack(*layout, roles, settings.keep_withheld, tile.window, seen.flown, records)
         seen.counts.update(dict(zip(("decoded", "withheld", "noise", "wire", "ground", "first"), counts, strict=True)))
         if kept:
-            points, z0, z1 = _in_millimetres(records[:kept], raw, tile)
+            points, z0, z1 = _in_millimetres(records[:kept], ranges, raw, tile)
             seen.box_mm = Box.around([seen.box_mm or points.box_mm, points.box_mm])
             z_range_mm = [min(z_range_mm[0], z0), max(z_range_mm[1], z1)]
             if heights is Heights.NORMALIZED:
@@ -132,7 +134,9 @@ def nearest_mm(steps: float, scale_m: float, offset_m: float) -> int:
 _nearest_mm, _day_of = inlined(nearest_mm), inlined(day_of)
 
 
-def _in_millimetres(records: Records, raw: Raw, tile: Tile) -> tuple[Points, int, int]:
+def _in_millimetres(
+    records: Records, ranges: Sequence[tuple[int, int]], raw: Raw, tile: Tile
+) -> tuple[Points, int, int]:
     """Also gives the lowest and highest z."""
     own = tile.georeference
     units_m = own.xy_m, own.xy_m, own.z_m
@@ -143,21 +147,15 @@ def _in_millimetres(records: Records, raw: Raw, tile: Tile) -> tuple[Points, int
         if (corner_m := reproject(records, scales, offsets, own.crs, tile.crs)) is None:
             raise damaged(tile.location, f"some of its points lie outside the domain of {crs.label(tile.crs)}")
         scales[:2], offsets[:2] = [1 / MM_PER_M] * 2, map(float, corner_m)
+        ranges = [*_xy_ranges(records), ranges[2]]
     (x0, x1), (y0, y1), (z0, z1) = (
         [nearest_mm(steps, scale, offset) for steps in ends]
-        for ends, scale, offset in zip(_ranges(records), scales, offsets, strict=True)
+        for ends, scale, offset in zip(ranges, scales, offsets, strict=True)
     )
     if max(x1 - x0, y1 - y0, -z0, z1) > LONGEST_TILE_KM * 1_000_000 or max(abs(x0), abs(y0)) > FARTHEST_M * MM_PER_M:
         raise damaged(tile.location, f"its points spread over more than {LONGEST_TILE_KM} km, or lie off the Earth")
     _rescale(records, tuple(scales), tuple(offsets), x0, y0)
     return Points(records, Box(x0, y0, x1 + 1, y1 + 1)), z0, z1
-
-
-@inlined
-def _uint32_at(raw: NDArray[np.uint8], i: int, at: int) -> np.uint32:
-    u = np.uint64  # an unsigned index spares numba's test for a negative one, so the four loads merge
-    low, high = raw[u(i), u(at)] | raw[u(i), u(at + 1)] << 8, raw[u(i), u(at + 2)] | raw[u(i), u(at + 3)] << 8
-    return np.uint32(low | high << 16)
 
 
 @inlined
@@ -173,60 +171,74 @@ def _tells_pulses_apart(time_s: float) -> bool:
     return abs(time_s * 1000 - np.rint(time_s * 1000)) > 2e-4 and time_s * 1024 != np.rint(time_s * 1024)
 
 
+def _fields(raw: Raw) -> tuple[np.ndarray, ...]:
+    """Views of x, y, z, the three bytes of returns, flags and class, and the GPS time (LAS 1.4, tables 7 and 15)."""
+
+    def view(dtype: str, at: int) -> np.ndarray:
+        return np.ndarray(len(raw.records), dtype, raw.records, at, raw.records.strides[0])
+
+    extended, time_at = raw.point_format >= 6, time_offset(raw.point_format)
+    time_s = view("<f8", time_at) if time_at else np.zeros((len(raw.records), 2))[:, 0]
+    return (
+        view("<i4", 0),
+        view("<i4", 4),
+        view("<i4", 8),
+        view("u1", 14),
+        view("u1", 15),
+        view("u1", 15 + extended),
+        time_s,
+    )
+
+
 @kernel
 def _unpack(
-    raw: NDArray[np.uint8],
-    layout: tuple[bool, int, bool],
+    fields: tuple[np.ndarray, ...],
+    extended: bool,
+    is_standard_time: bool,
     roles: NDArray[np.uint8],
     keep_withheld: bool,
     window: tuple[int, int],
     flown: NDArray[np.bool_],
     records: Records,
-) -> tuple[int, int, int, int, int, int, int]:
-    """Copy usable points, still in the file's steps, and count them and the kinds in `Seen`.
-
-    Byte offsets are those of the LAS 1.4 specification; `extended` means point format 6 or above.
-    """
-    extended, time_at, is_standard = layout
+) -> tuple[int, tuple[int, ...], tuple[tuple[int, int], ...]]:
+    """Copy usable points, still in the file's steps. Gives their number, the counts of `Seen`, and their ranges."""
+    xs, ys, zs, returns, flags, classes, times_s = fields
+    bits, withheld_bit, class_bits = (4, 4, 255) if extended else (3, 128, 31)
+    mask, withheld_bit = (1 << bits) - 1, withheld_bit * (not keep_withheld)
     kept = decoded = withheld = noise = wires = ground = firsts = 0
-    for i in range(len(raw)):
-        pulse, day = np.uint16(0), 0
-        if time_at:
-            bits = np.uint64(_uint32_at(raw, i, time_at)) | np.uint64(_uint32_at(raw, i, time_at + 4)) << np.uint64(32)
-            time_s = np.uint64(bits).view(np.float64)
-            pulse, day = np.uint16(_hash(bits) * _tells_pulses_apart(time_s)), _day_of(time_s, is_standard)
+    x0 = y0 = z0 = _INT32_MAX
+    x1 = y1 = z1 = -_INT32_MAX
+    for signed in range(len(xs)):
+        i = np.uint64(signed)  # an unsigned index spares numba's test for a negative one
+        day = _day_of(times_s[i], is_standard_time)
         if not window[0] <= day < window[1]:
             continue
-        if extended:
-            number, returns, is_withheld, role = raw[i, 14] & 15, raw[i, 14] >> 4, raw[i, 15] & 4, roles[raw[i, 16]]
-        else:
-            number, returns, is_withheld = raw[i, 14] & 7, raw[i, 14] >> 3 & 7, raw[i, 15] & 128
-            role = roles[raw[i, 15] & 31]
+        number, role = returns[i] & mask, roles[np.uint8(classes[i] & class_bits)]
         decoded += 1
         firsts += number == 1
-        if is_withheld and not keep_withheld:
+        if flags[i] & withheld_bit:
             withheld += 1
         elif role >= _NOISE:
             noise, wires = noise + (role == _NOISE), wires + (role == _WIRE)
         else:
             point = records[np.uint64(kept)]
-            point.x, point.y, point.z = _uint32_at(raw, i, 0), _uint32_at(raw, i, 4), _uint32_at(raw, i, 8)
-            point.return_number, point.marks, point.pulse = number, role | SINGLE * (returns == 1), pulse
+            point.x, point.y, point.z = x, y, z = xs[i], ys[i], zs[i]
+            x0, y0, z0, x1, y1, z1 = min(x0, x), min(y0, y), min(z0, z), max(x1, x), max(y1, y), max(z1, z)
+            point.return_number, point.marks = number, role | SINGLE * (returns[i] >> bits & mask == 1)
+            point.pulse = _hash(np.float64(times_s[i]).view(np.uint64)) * _tells_pulses_apart(times_s[i])
             flown[np.uint64(day)] = True
             ground += role == GROUND
             kept += 1
-    return kept, decoded, withheld, noise, wires, ground, firsts
+    return kept, (decoded, withheld, noise, wires, ground, firsts), ((x0, x1), (y0, y1), (z0, z1))
 
 
 @kernel
-def _ranges(records: Records) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
+def _xy_ranges(records: Records) -> tuple[tuple[int, int], tuple[int, int]]:
     x0 = x1 = records[0].x
     y0 = y1 = records[0].y
-    z0 = z1 = records[0].z
     for point in records:
-        x0, y0, z0 = min(x0, point.x), min(y0, point.y), min(z0, point.z)
-        x1, y1, z1 = max(x1, point.x), max(y1, point.y), max(z1, point.z)
-    return (x0, x1), (y0, y1), (z0, z1)
+        x0, y0, x1, y1 = min(x0, point.x), min(y0, point.y), max(x1, point.x), max(y1, point.y)
+    return (x0, x1), (y0, y1)
 
 
 @kernel

@@ -55,7 +55,7 @@ def find(named: Named) -> list[Found]:
     if info and (info["type"] == "directory" or (place.is_web and info.get("mimetype") == "text/html")):
         files = list(_walk(place.resolve(), set()))
     elif not info and glob.has_magic(str(place)) and not (place.is_local and place.exists()):
-        matches = place.fs.glob(place.path, detail=True).values()
+        matches = place.ask(place.fs.glob, detail=True).values()
         files = [file for match in matches for file in _visit(place, match, set(), LAS_SUFFIXES + PDAL_SUFFIXES)]
     elif not (info or place.is_web or named.listed):
         raise InputError(f"{place} does not exist. Check the path.")

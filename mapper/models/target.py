@@ -1,7 +1,7 @@
 """What predicts one target: a posterior, a forest or a network, and perhaps a calibration of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,9 @@ class TargetModel:
     def estimates(self, footprints: Measurements, number: int) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """What a calibration corrects: each footprint's value at no particular site, and whether it is extrapolated."""
         if self.posterior:
-            prediction = self.posterior.predict(footprints, np.full(len(footprints.quality), -1), (0,))
+            # The calibrated prediction allows for water, and must not do so twice.
+            dry = replace(footprints, dry_share=np.ones_like(footprints.dry_share))
+            prediction = self.posterior.predict(dry, np.full(len(footprints.quality), -1), (0,))
             return prediction.mean, prediction.extrapolated
         if self.forest:
             return self.forest.estimates(footprints.variables)

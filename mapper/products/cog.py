@@ -36,7 +36,8 @@ def write_cog(location: Location, raster: Raster, layer: Layer, blocks: Blocks, 
     location.fs.makedirs(location.parent.path, exist_ok=True)
     scratch = location.parent.path if location.is_local else None
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), tempfile.TemporaryDirectory(dir=scratch) as folder:
-        levels, size = [], Box(0, 0, raster.cells.width, raster.cells.height)
+        levels: list[Path] = []
+        size = Box(0, 0, raster.cells.width, raster.cells.height)
         while True:
             levels.append(Path(folder, f"{len(levels)}.tif"))
             sparse = cells < _SPARSE_BELOW * raster.cells.area
