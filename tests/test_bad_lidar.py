@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 import xarray as xr
-from clouds import X0, Y0, forest, mapped, open_product, refused, within, write_las, write_tiles
+from clouds import X0, Y0, flown, forest, mapped, open_product, refused, within, write_las, write_tiles
 
 import mapper
 from mapper import IncompleteError, InputError
@@ -59,7 +59,7 @@ def test_elevations_do_not_pass_as_heights(tmp_path):
 
 @pytest.fixture(scope="module")
 def strip():
-    return forest(0, 1400, 100, density=1)
+    return flown(forest(0, 1400, 100, density=1), "2019-05-01")
 
 
 def damage(path, how):

@@ -125,9 +125,9 @@ class Archive:
         whole = Tile(source, key, target, box_mm or Box(0, 0, 0, 0), header.points, None, days, header.fault)
         believable = box_mm is not None and not is_too_large(box_mm)
         needed = not self.wanted or not believable or self.wanted(whole.box_mm, target)
-        by_node = header.kind == EPT or (
-            header.kind == COPC and needed and (self.wanted or header.points > COLUMN_POINTS or not believable)
-        )
+        # A COPC file that is wanted whole, and suits one task, is read in order like any other.
+        in_part = needed and (self.wanted or header.points > COLUMN_POINTS or not believable)
+        by_node = header.kind == EPT or (header.kind == COPC and in_part)
         try:
             if header.fault and not believable:
                 raise UnreadableError(header.fault)
@@ -200,6 +200,8 @@ class Archive:
     def _classifies(self, tiles: Sequence[Tile]) -> bool:
         """Whether a survey has no ground class, as far as is known."""
         if self.heights is Heights.NORMALIZED or any(tile.part_key in self.findings.grounded for tile in tiles):
+            return False
+        if all(tile.fault for tile in tiles):
             return False
         sound = [tile for tile in tiles if not tile.fault and tile.source.named.delivery.ground == "auto"]
         # PDAL takes as long over a sample as over the file.

@@ -95,9 +95,9 @@ def describe_las(file: Location, stream: BinaryIO) -> Header:
     # Even in LAZ, the first point is stored as it is.
     stream.seek(las.offset_to_point_data + 8 * las.are_points_compressed)
     first, place = stream.read(las.point_format.size), ((mins[0] + maxs[0]) / 2, (mins[1] + maxs[1]) / 2)
-    if not header.fault and len(first) == las.point_format.size:
+    if len(first) == las.point_format.size:
         x, y = struct.unpack_from("<2i", first)
-        place = x * scales[0] + offsets[0], y * scales[1] + offsets[1]
+        place = place if header.fault else (x * scales[0] + offsets[0], y * scales[1] + offsets[1])
         if at := time_offset(las.point_format.id):
             header = header._replace(day=day_of(struct.unpack_from("<d", first, at)[0], is_standard_time(las)))
     bounds = mins[0] - scales[0], mins[1] - scales[1], maxs[0] + scales[0], maxs[1] + scales[1]

@@ -44,6 +44,7 @@ class Found(NamedTuple):
 
 def find(named: Named) -> list[Found]:
     place, info = named.location, None
+    place.fs.invalidate_cache()  # an object store's listing may be from before a file was mended
     try:
         # Asking a web server whether an address is a folder downloads it.
         if not (place.suffix in _FILE_SUFFIXES and (place.is_web or named.listed)):
