@@ -55,5 +55,5 @@ def measure(command: Sequence[str | Path]) -> Cost:
                 peak_mb = max(peak_mb, _peak_mb(process.pid))
         if process.wait():
             log.seek(0)
-            raise RuntimeError(f"{command[0]} failed:\n{log.read().decode()[-2000:]}")
+            raise RuntimeError(f"{command[0]} ended with {process.returncode}:\n{log.read().decode()[-2000:]}")
         return Cost(time.perf_counter() - started, _children_cpu_s() - cpu_s, peak_mb)

@@ -15,7 +15,10 @@ GROUND_TILES = ("bc_strip", "chablais", "norway", "montmorency")
 
 
 def ground_differences(folder, work):
-    """How far H95 moves, in each cell that has one either way, when all classes are erased, noise too."""
+    """How far H95 moves, in each cell that has one either way, when all classes are erased.
+
+    Erasing also brings back the noise class, which in Norway holds treetops. So the reference keeps it too.
+    """
     paths = [path for path in sorted(folder.glob("*.laz")) if "copc" not in path.name]
     (work / "erased").mkdir(parents=True, exist_ok=True)
     for path in paths:
@@ -23,7 +26,7 @@ def ground_differences(folder, work):
         las.classification = np.ones(len(las), np.uint8)
         las.write(work / "erased" / f"{path.stem}.las")
     own, found = (
-        mapped(lidar, work / name, overwrite=True).metrics.sel(metric="H95").values
+        mapped(lidar, work / name, settings={"noise_classes": ()}, overwrite=True).metrics.sel(metric="H95").values
         for name, lidar in (("own", paths), ("found", work / "erased"))
     )
     return np.nan_to_num(np.abs(found - own), nan=np.inf)[~(np.isnan(own) & np.isnan(found))]
