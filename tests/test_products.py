@@ -6,11 +6,18 @@ import rasterio
 import rioxarray
 import xarray as xr
 from clouds import CRS, X0, Y0, cloud_of, forest, open_product, write_las
+from rasterio.enums import Resampling
 from rio_cogeo.cogeo import cog_validate
 
 import mapper
 from mapper.cells.variables import NAMES
+from mapper.grid import Box, Grid
+from mapper.products import tiff_levels
+from mapper.products.cog import write_cog
+from mapper.products.layers import Layer
+from mapper.products.raster import Raster
 from mapper.quality import Quality
+from mapper.storage import Location
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +53,22 @@ def test_cogs_are_valid_and_agree_with_the_zarr(folder):
             assert cog.rio.crs.to_epsg() in (32632, 32633)
             assert cog.rio.transform() == store[name].rio.transform()
             assert cog.rio.transform().e == -20
+
+
+@pytest.mark.parametrize("classic_bytes", [0, 10**9])
+def test_overviews_of_odd_size_equal_gdals_in_classic_and_big_tiffs(classic_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiff_levels, "_CLASSIC_BYTES", classic_bytes)
+    raster, path = Raster(Grid(20_000), Box(0, 0, 1301, 777), CRS), tmp_path / "own.tif"
+    boxes = [Box(256, 256, 512, 512), Box(1280, 768, 1301, 777)]
+    blocks = [(box, np.random.default_rng(0).random((box.height, box.width), "f4")) for box in boxes]
+    write_cog(Location.of(path), raster, Layer("a", "a"), blocks, sum(box.area for box in boxes))
+    assert cog_validate(path, strict=True) == (True, [], [])
+    assert path.read_bytes()[2] == (42 if classic_bytes else 43)
+    with rasterio.open(path) as cog, rasterio.open(path, overview_level="NONE") as full:
+        assert cog.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+        expected = full.read(1, out_shape=(389, 651), resampling=Resampling.average)
+    with rasterio.open(path, overview_level=0) as overview:
+        np.testing.assert_allclose(overview.read(1), expected, atol=1e-5)
 
 
 def test_a_lone_tree_appears_where_it_stands(tmp_path):

@@ -26,7 +26,7 @@ from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
 
 DEFAULT_CELL_M = 20.0
-_WORRYING_SHARE = 0.25
+_WORRYING_SHARE, _WORRYING_BUILT_SHARE = 0.25, 0.1
 _DOUBTS = {
     Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
     Quality.IMPLAUSIBLE_HEIGHT: HEIGHT_ADVICE,
@@ -195,10 +195,12 @@ def _warn(totals: Totals) -> None:
             f"{totals.tall_share:.0%} of the wooded cells are over {UNUSUAL_CANOPY_M:g} m tall. "
             "If the heights are feet, add --delivery z_unit=ft."
         )
-    if totals.building_points > _WORRYING_SHARE * totals.points:
+    # Before LAS 1.4 these classes were free for any use.
+    built = totals.building_points + totals.dropped_points["wire"]
+    if built > _WORRYING_BUILT_SHARE * totals.points:
         _log.warning(
-            f"{totals.building_points / totals.points:.0%} of the points count as buildings. "
-            "If that is wrong, see the settings building_classes and detect_roofs."
+            f"{built / totals.points:.0%} of the points count as buildings or wires, and not as trees. "
+            "If that is wrong, see the settings building_classes, wire_classes and detect_roofs."
         )
     for flag, advice in _DOUBTS.items():
         if (share := totals.flagged_cells[flag.label] / totals.cells) > _WORRYING_SHARE:

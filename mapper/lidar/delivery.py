@@ -33,7 +33,7 @@ Unit = Annotated[float, BeforeValidator(_metres_in)]
 
 
 class Delivery(BaseModel):
-    """See docs/inputs.md for the meaning of each."""
+    """See docs/lidar.md for the meaning of each."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
