@@ -122,7 +122,8 @@ def test_laz_and_its_copc_copy_give_identical_variables(data, tmp_path):
 
 
 REFUSALS = {
-    "in feet .* no unit for z": "ept_pdal 1_4_w_evlr.laz autzen_trim.laz autzen-thin-srs.las lots_of_vlr.las",
+    "in feet .* no unit for z": "ept_pdal 1_4_w_evlr.laz autzen_trim.laz autzen-thin-srs.las",
+    "false origin may be in feet or in metres": "lots_of_vlr.las",
     "only if its x and y are feet": "simple.copc.laz simple_with_page.copc.laz",
     "coordinates are not degrees": "simple1_4.las",
     "cut short": "1.2-no-points.las",

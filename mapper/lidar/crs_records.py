@@ -17,6 +17,7 @@ from mapper.lidar.delivery import FOOT, METRE, US_FOOT
 # Key numbers and values of the GeoTIFF 1.1 standard.
 _MODEL_TYPE, _GEOGRAPHIC, _PROJECTED, _METHOD, _XY_UNIT, _VERTICAL, _Z_UNIT = 1024, 2048, 3072, 3075, 3076, 4096, 4099
 _PROJECTION, _PROJECTED_MODEL = 3074, 1
+_ORIGIN_IN_UNITS, _FALSE_ORIGIN = 3059, (3082, 3083, 3086, 3087, 3090, 3091)
 _EPSG_CODES = range(1024, 32767)
 _COMMON_UNITS = {9001: METRE, 9002: FOOT, 9003: US_FOOT}
 # The LAS records and the TIFF tags have the same numbers. With each: its TIFF type and that type's size.
@@ -43,6 +44,8 @@ class Declared(NamedTuple):
     z_m: float | None = None
     conflict: str = ""
     """How its units contradict each other."""
+    unclear_origin: bool = False
+    """Whether it has a CRS, which cannot be used since its false origin may be in feet or in metres."""
 
 
 @cache
@@ -83,6 +86,11 @@ def from_keys(records: CrsRecords) -> Declared:
     xy_m = xy_m or flat.xy_m
     if vertical_m == METRE and xy_m not in (None, METRE):
         vertical_m = None  # for the same reason, such a code names the datum only
+    # Older writers gave a false origin in metres, whatever the unit. Newer ones say that they do not.
+    if flat.crs and code not in _EPSG_CODES and xy_m not in (None, METRE) and keys.get(_ORIGIN_IN_UNITS) != 1:
+        doubles = np.frombuffer(bytes.fromhex(records.doubles[: len(records.doubles) // 16 * 16]), "<f8")
+        if any(doubles[at : at + 1].any() for key, _, _, at in entries.tolist() if key in _FALSE_ORIGIN):
+            return Declared(None, xy_m, z_m or vertical_m, conflict, unclear_origin=True)
     return Declared(flat.crs, xy_m, z_m or vertical_m, conflict)
 
 

@@ -107,7 +107,8 @@ def _merge(
         about_z = f"its WKT says {_unit_name(wkt.z_m)}, and its GeoTIFF keys say {_unit_name(keys.z_m)}"
     declared = Declared(wkt.crs or keys.crs, delivery.xy_unit or wkt.xy_m or keys.xy_m, wkt.z_m or keys.z_m, about_z)
     if not declared.crs:
-        return declared, NO_CRS
+        unclear = Doubt("has a user-defined CRS whose false origin may be in feet or in metres", _GIVE_CRS)
+        return declared, unclear if keys.unclear_origin else NO_CRS
     if not delivery.xy_unit:
         give_unit = f"{_GIVE_CRS}, or the unit with --delivery xy_unit=ft, us-ft or m"
         if keys.conflict and not about_z:

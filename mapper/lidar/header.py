@@ -121,14 +121,16 @@ def _crs_records(las: laspy.LasHeader, stream: BinaryIO, size: int) -> CrsRecord
     """Read as they are stored. laspy would also load every extended record, and waveforms take gigabytes."""
     stream.seek(0)
     start, _, count = _HEAD.unpack(stream.read(_HEAD.size))
-    found = {}
+    found: dict[int, bytes] = {}
     for layout, at, records in ((_VLR, start, count), (_EVLR, las.start_of_first_evlr, las.number_of_evlrs)):
         for _ in range(min(records, _MOST_RECORDS)):
             if at + layout.size > size:
                 break
             stream.seek(at)
             user, number, length = layout.unpack(stream.read(layout.size))
-            if user.startswith(b"LASF_Projection") and length <= _LARGEST_RECORD_BYTES:
+            # Before LAS had a record for WKT, libLAS wrote its own.
+            wanted = user.startswith(b"LASF_Projection") or (user.startswith(b"liblas") and number not in found)
+            if wanted and length <= _LARGEST_RECORD_BYTES:
                 found[number] = stream.read(length)
             at += layout.size + length
     wkt = found.get(WKT_RECORD, b"").decode(errors="replace")
