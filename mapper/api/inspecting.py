@@ -23,7 +23,7 @@ from mapper.lidar.faults import UnreadableError
 from mapper.lidar.overview import Overview
 from mapper.lidar.reader import WORRYING_WITHHELD_SHARE, Seen, read_points, withheld_advice
 from mapper.lidar.surveys import surveys_of
-from mapper.lidar.tiles import Tile
+from mapper.lidar.tiles import Tile, spaced
 from mapper.progress import Listener
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
@@ -148,7 +148,7 @@ def _sample(files: dict[Location, dict[str, Any]], tiles: Sequence[Tile], settin
     """The shares of some kinds of point, in some of the tiles and in all."""
     sound = [tile for tile in tiles if not tile.fault]
     shares, weights = [np.zeros(len(_SHARES))], [1e-9]
-    for tile in sound[:: -(-len(sound) // _SAMPLED_TILES) or 1]:
+    for tile in spaced(sound, _SAMPLED_TILES):
         seen, facts = Seen(), files[tile.location]
         try:
             for _ in read_points(tile, settings, Heights.RAW, seen, sample=True):

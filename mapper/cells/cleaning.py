@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mapper.cells.ground import NO_HEIGHT
 from mapper.cells.pixels import PixelIndex, run_of
-from mapper.cells.roofs import OPEN, SOLID, mark_roofs
+from mapper.cells.roofs import ALOFT_MM, OPEN, SOLID, mark_roofs
 from mapper.grid import MM_PER_M, summed_area, to_mm
 from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import BUILDING, GROUND, ISOLATED, SINGLE, SQUARE_SHIFT, THINNED, Records
@@ -21,7 +21,8 @@ CLEANING_REACH_MM = (_AROUND + 1) * _PATCH_MM
 
 # Heights are sorted into 32 slabs of 4.1 m. Returns over five empty ones are noise if they are few, or begin
 # at about 100 m.
-_SLAB_SHIFT, _TOP_SLAB, _GAP_SLABS, _ALOFT_SLAB = 12, 31, 5, 24
+_SLAB_SHIFT, _TOP_SLAB, _GAP_SLABS = 12, 31, 5
+_ALOFT_SLAB = ALOFT_MM >> _SLAB_SHIFT
 # Few is this share of the returns beneath, or for one or two points a larger share.
 _FEW_SHARE, _FEW_POINTS, _LONE_SHARE = 0.02, 2, 0.1
 _BURIED_MM = -5000

@@ -15,7 +15,8 @@ SOLID, OPEN = 1, 2
 _FEWEST_POINTS, _ROUGHEST_MM, _STEEPEST = 8, 80, 1.8
 # A seed's plane takes the points around it that are no higher than this over it: eaves, walls and chimneys too.
 _SPREAD_MM, _OVER_PLANE_MM = 4000, 1200
-_ALOFT_MM = 98_304
+# No tree or roof begins this high.
+ALOFT_MM = 98_304
 
 
 @kernel
@@ -53,7 +54,7 @@ def _try_seed(
         for row in range((y - half_mm) // pixel_mm, (y + half_mm - 1) // pixel_mm + 1):
             for i in range(*run_of(*pixels, row, x - half_mm, x + half_mm)):
                 dx, dy = records[i].x - x, records[i].y - y
-                if -half_mm <= dx < half_mm and -half_mm <= dy < half_mm and 0 < heights_mm[i] < _ALOFT_MM:
+                if -half_mm <= dx < half_mm and -half_mm <= dy < half_mm and 0 < heights_mm[i] < ALOFT_MM:
                     if summing:
                         sums = add_point(sums, float(dx), float(dy), float(records[i].z - base_mm), 1.0)
                     else:

@@ -32,7 +32,7 @@ from mapper.quality import HEIGHT_ADVICE, TALLEST_CANOPY_M
 
 # Damaged parts and damaged strips need a further round each.
 _ROUNDS = 4
-# Empty cells cost time in a COG, so a raster that is both huge and all but empty is refused.
+# A raster that is both huge and all but empty is most likely a mistake, and a COG's index grows with it.
 _FREE_CELLS, _EMPTY_PER_MAPPED_CELL = 5 * 10**9, 1000
 _FAULTS_SHOWN = 10
 

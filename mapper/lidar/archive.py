@@ -4,7 +4,6 @@ Bounds, dates and the lack of a ground class are first taken from headers and sa
 otherwise reports it and stores nothing, and the work is planned again.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,8 +21,9 @@ from mapper.lidar.octree import COLUMN_POINTS, Column, read_tree, split
 from mapper.lidar.projection import box_in, map_crs
 from mapper.lidar.reader import Seen, not_normalized, read_points
 from mapper.lidar.surveys import assign_surveys
-from mapper.lidar.tiles import ALL_DAYS, Tile, is_too_large
+from mapper.lidar.tiles import ALL_DAYS, Tile, is_too_large, spaced
 from mapper.settings import Heights, Settings
+from mapper.storage import digest
 
 # Some return of a normalised file reaches the ground or the understorey.
 _NORMALIZED_LOWEST_M = 30
@@ -68,6 +68,9 @@ class Findings:
             if tile.days != seen.days and (len(runs) > 1 or not (tile.days and first <= tile.days[0] <= last)):
                 found.days[tile.key] = seen.days
         return found
+
+
+_crs_digest = cache(digest)  # an archive has many files and few CRSs
 
 
 def choose_crs(sources: Sequence[Source], wanted: str | None) -> str:
@@ -120,7 +123,7 @@ class Archive:
         if self.heights is Heights.NORMALIZED and not source.filters and lowest_m > _NORMALIZED_LOWEST_M:
             raise not_normalized(source.location, f"its lowest point is at {lowest_m:.0f} m")
         box_mm = header.bounds and box_in(header.bounds, own, target)
-        key = f"{source.fingerprint} {_short(own.crs)} {own.xy_m} {own.z_m} {source.named.delivery.ground}"
+        key = f"{source.fingerprint} {_crs_digest(own.crs)} {own.xy_m} {own.z_m} {source.named.delivery.ground}"
         days = (header.day,) if header.day else ()
         whole = Tile(source, key, target, box_mm or Box(0, 0, 0, 0), header.points, None, days, header.fault)
         believable = box_mm is not None and not is_too_large(box_mm)
@@ -206,7 +209,7 @@ class Archive:
         sound = [tile for tile in tiles if not tile.fault and tile.source.named.delivery.ground == "auto"]
         # PDAL takes as long over a sample as over the file.
         most = 1 if sound and sound[0].source.filters else _PROBED_TILES
-        return not any(map(self._shows_ground, sound[:: -(-len(sound) // most) or 1]))
+        return not any(map(self._shows_ground, spaced(sound, most)))
 
     def _shows_ground(self, tile: Tile) -> bool:
         if tile.part_key not in self._probed:
@@ -217,10 +220,6 @@ class Archive:
         return self._probed[tile.part_key]
 
 
-def _short(text: str) -> str:
-    return text if len(text) < 16 else hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 def _of_column(tile: Tile, column: Column, box_mm: Box) -> Tile:
-    key = _short(f"{tile.key} {column}")
+    key = digest(tile.key, column)
     return replace(tile, key=key, box_mm=box_mm, points=column.points, column=column)

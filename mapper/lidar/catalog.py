@@ -1,6 +1,5 @@
 """Describe each source once, from its header alone, and settle where on Earth it lies."""
 
-import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,7 +18,7 @@ from mapper.lidar.octree import describe_ept
 from mapper.lidar.pdal import as_las, read_filters
 from mapper.lidar.sources import EPT_NAME, PDAL_SUFFIXES, Found, Named, find
 from mapper.progress import Listener, Stage
-from mapper.storage import Location
+from mapper.storage import Location, digest
 
 MOST_FILES = 2_000_000
 # Fewer local files are read faster than a cache.
@@ -99,11 +98,11 @@ def _describe_all(
             changes = [info[key] for key in _CHANGE_KEYS if info.get(key)]
             identity = f"{place if changes else place.path} {info['size']} {own_filters}"
             # The time of the last change to the file's inode also shows a repair that kept its date.
-            stamp = _hash(f"{place.path} {identity} {changes}")
+            stamp = digest(f"{place.path} {identity} {changes}")
             header = (known and changes and known.get(stamp)) or _read_header(place, own_filters)
         except UnreadableError as error:
-            return "", _hash(place.path), Header(fault=str(error))
-        return stamp, _hash(f"{identity} {changes[:1]} {header[2:7]}"), header
+            return "", digest(place.path), Header(fault=str(error))
+        return stamp, digest(f"{identity} {changes[:1]} {header[2:7]}"), header
 
     stage = Stage(listener if known else None, "Reading headers", len(files), "files")
     with ThreadPoolExecutor(_WAITING_THREADS) as pool:
@@ -111,10 +110,6 @@ def _describe_all(
     if known:
         known.keep({stamp: header for stamp, _, header in described})
     return [(fingerprint, header) for _, fingerprint, header in described]
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
 def _read_header(file: Location, filters: str) -> Header:

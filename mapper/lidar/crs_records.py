@@ -42,7 +42,8 @@ class Declared(NamedTuple):
     xy_m: float | None = None
     """Metres in a unit of x and y; 1 for degrees."""
     z_m: float | None = None
-    conflict: str = ""
+    z_conflict: str = ""
+    xy_conflict: str = ""
     """How its units contradict each other."""
     unclear_origin: bool = False
     """Whether it has a CRS, which cannot be used since its false origin may be in feet or in metres."""
@@ -78,20 +79,22 @@ def from_keys(records: CrsRecords) -> Declared:
         flat = from_text(_user_defined(records, entries)) if {_METHOD, _PROJECTION} & keys.keys() else Declared()
     xy_m = None if flat.crs and crs.is_geographic(flat.crs) else _unit(keys.get(_XY_UNIT))
     z_m, vertical_m = _unit(keys.get(_Z_UNIT)), from_text(f"EPSG:{keys.get(_VERTICAL, 0)}").z_m
-    # Surveys in feet often pair a metric code with a key for the foot. The reverse is a writer's default.
-    conflict = ""
-    for axes, of_key, of_code in (("x and y", xy_m, flat.xy_m), ("z", z_m, vertical_m)):
-        if of_key == METRE and of_code not in (None, METRE):
-            conflict = f"its EPSG code has {axes} in feet, but its unit key says metres"
+    xy_conflict, z_conflict = _conflict("x and y", xy_m, flat.xy_m), _conflict("z", z_m, vertical_m)
     xy_m = xy_m or flat.xy_m
     if vertical_m == METRE and xy_m not in (None, METRE):
-        vertical_m = None  # for the same reason, such a code names the datum only
+        vertical_m = None  # in a survey in feet, a metric code names the datum only
     # Older writers gave a false origin in metres, whatever the unit. Newer ones say that they do not.
     if flat.crs and code not in _EPSG_CODES and xy_m not in (None, METRE) and keys.get(_ORIGIN_IN_UNITS) != 1:
         doubles = np.frombuffer(bytes.fromhex(records.doubles[: len(records.doubles) // 16 * 16]), "<f8")
         if any(doubles[at : at + 1].any() for key, _, _, at in entries.tolist() if key in _FALSE_ORIGIN):
-            return Declared(None, xy_m, z_m or vertical_m, conflict, unclear_origin=True)
-    return Declared(flat.crs, xy_m, z_m or vertical_m, conflict)
+            return Declared(None, xy_m, z_m or vertical_m, z_conflict, xy_conflict, unclear_origin=True)
+    return Declared(flat.crs, xy_m, z_m or vertical_m, z_conflict, xy_conflict)
+
+
+def _conflict(axes: str, of_key: float | None, of_code: float | None) -> str:
+    """Surveys in feet often pair a metric code with a key for the foot. The reverse is a writer's default."""
+    contradicts = of_key == METRE and of_code not in (None, METRE)
+    return f"its EPSG code has {axes} in feet, but its unit key says metres" if contradicts else ""
 
 
 def _unit(code: int | None) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mapper.lidar.faults import UnreadableError
 from mapper.lidar.reader import Seen, read_points
-from mapper.lidar.tiles import Tile
+from mapper.lidar.tiles import Tile, spaced
 from mapper.settings import Heights, Settings
 
 _FILES_LOOKED_AT = 5
@@ -19,7 +19,7 @@ _AT_ZERO_MM = 300
 def holds_heights(files: Sequence[Tile], settings: Settings) -> bool:
     """True if, in each file looked at, the lowest return of most squares lies at zero."""
     files = [file for file in files if not file.fault]
-    looked_at = files[:: -(-len(files) // _FILES_LOOKED_AT) or 1]
+    looked_at = spaced(files, _FILES_LOOKED_AT)
     return bool(files) and all(_lies_at_zero(file, settings) for file in looked_at)
 
 

@@ -17,6 +17,7 @@ _SAME_PLACE_M = 3.0
 _SLACK_DEGREES = 20, 2
 _WIDEST_IN_DEGREES = 2
 _GIVE_CRS = "Give the CRS with --source-crs, such as EPSG:2154"
+_GIVE_UNIT = f"{_GIVE_CRS}, or the unit with --delivery xy_unit=ft, us-ft or m"
 
 
 class Georeference(NamedTuple):
@@ -81,7 +82,7 @@ def _resolve(
         xy_m = keys.xy_m if not (delivery.crs or wkt.crs or keys.crs) and own.xy_m == METRE else None
         declared = declared._replace(crs=own.crs, xy_m=delivery.xy_unit or xy_m or own.xy_m)
         if own.z_m:
-            declared = declared._replace(z_m=own.z_m, conflict="")
+            declared = declared._replace(z_m=own.z_m, z_conflict="")
         if not own.crs:
             return Doubt(f"cannot be in {given}, which is no horizontal CRS", _GIVE_CRS)
         doubt = _misfit(declared, place, strict=not delivery.crs)
@@ -90,8 +91,8 @@ def _resolve(
     assert declared.crs
     z_m = delivery.z_unit or declared.z_m
     give_z = "Give it with --delivery z_unit=ft, us-ft or m"
-    if declared.conflict and not delivery.z_unit:
-        return Doubt(f"is unclear about the unit of z: {declared.conflict}", give_z)
+    if declared.z_conflict and not delivery.z_unit:
+        return Doubt(f"is unclear about the unit of z: {declared.z_conflict}", give_z)
     xy_m = METRE if crs.is_geographic(declared.crs) else declared.xy_m or METRE
     if not z_m and xy_m != METRE:
         return Doubt(f"has x and y in feet ({_unit_name(xy_m)}), and no unit for z", give_z)
@@ -101,8 +102,8 @@ def _resolve(
 def _merge(
     wkt: Declared, keys: Declared, place: tuple[float, float], delivery: Delivery
 ) -> tuple[Declared, Doubt | None]:
-    """The header's view, whose `conflict` is about z, and any doubt about x and y."""
-    about_z = keys.conflict if " z " in keys.conflict else ""
+    """The header's view, and any doubt about x and y."""
+    about_z = keys.z_conflict
     if wkt.z_m and keys.z_m and not math.isclose(wkt.z_m, keys.z_m, rel_tol=1e-4):
         about_z = f"its WKT says {_unit_name(wkt.z_m)}, and its GeoTIFF keys say {_unit_name(keys.z_m)}"
     declared = Declared(wkt.crs or keys.crs, delivery.xy_unit or wkt.xy_m or keys.xy_m, wkt.z_m or keys.z_m, about_z)
@@ -110,13 +111,12 @@ def _merge(
         unclear = Doubt("has a user-defined CRS whose false origin may be in feet or in metres", _GIVE_CRS)
         return declared, unclear if keys.unclear_origin else NO_CRS
     if not delivery.xy_unit:
-        give_unit = f"{_GIVE_CRS}, or the unit with --delivery xy_unit=ft, us-ft or m"
-        if keys.conflict and not about_z:
-            return declared, Doubt(f"is unclear about its units: {keys.conflict}", give_unit)
+        if keys.xy_conflict:
+            return declared, Doubt(f"is unclear about its units: {keys.xy_conflict}", _GIVE_UNIT)
         if wkt.xy_m and keys.xy_m and not math.isclose(wkt.xy_m, keys.xy_m, rel_tol=1e-4):
             units = f"{_unit_name(wkt.xy_m)} as WKT and {_unit_name(keys.xy_m)} as GeoTIFF keys"
             if not crs.is_geographic(declared.crs):
-                return declared, Doubt(f"declares two units for x and y: {units}", give_unit)
+                return declared, Doubt(f"declares two units for x and y: {units}", _GIVE_UNIT)
     if wkt.crs and keys.crs and not crs.same(wkt.crs, keys.crs):
         xy = np.multiply(place, declared.xy_m or METRE)
         apart_m = crs.distances_m(*(crs.transform(xy, own, crs.LONGITUDE_LATITUDE) for own in (wkt.crs, keys.crs)))
@@ -140,6 +140,5 @@ def _misfit(declared: Declared, place: tuple[float, float], *, strict: bool) -> 
         return None
     unit, other_m = ("feet", FOOT) if (declared.xy_m or METRE) == METRE else ("metres", METRE)
     if crs.covers(declared.crs, np.multiply(place, other_m), (0, 0)):
-        remedy = f"{_GIVE_CRS}, or the unit with --delivery xy_unit=ft, us-ft or m"
-        return Doubt(f"is said to be in {name}, but lies in that CRS's area only if its x and y are {unit}", remedy)
+        return Doubt(f"is said to be in {name}, but lies in that CRS's area only if its x and y are {unit}", _GIVE_UNIT)
     return None if crs.is_true_scale(declared.crs, xy_m) else outside

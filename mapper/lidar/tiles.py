@@ -1,6 +1,7 @@
 """The unit of decoding: a file, or a column of an octree, placed on a map and in a survey."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mapper.grid import MM_PER_M, Box
@@ -62,6 +63,11 @@ class Tile:
     def fingerprint(self) -> str:
         """Changes with anything about the tile that can change a cell."""
         return f"{self.part_key} {self.survey.classifies} {bool(self.fault)}"
+
+
+def spaced(tiles: Sequence[Tile], most: int) -> Sequence[Tile]:
+    """A sample at even steps."""
+    return tiles[:: -(-len(tiles) // most) or 1]
 
 
 def is_too_large(box_mm: Box) -> bool:
