@@ -10,6 +10,8 @@ from tiles import TILE_M, moved_copy
 
 _LINE_SPACING_M = 250
 _DENSE_SHRINK = 8
+# The centres and half-axes of Jutland, Funen, Zealand, Lolland and Bornholm, as ellipses.
+_LANDS_KM = ((72, 185, 65, 160), (155, 80, 32, 34), (240, 105, 48, 62), (220, 22, 40, 16), (440, 62, 13, 16))
 
 
 def _made(folder: Path, make: Callable[[Path], object]) -> Path:
@@ -100,5 +102,28 @@ def small_files(folder: Path, tile: Path, count: int) -> Path:
             (into / str(number // 1000)).mkdir(exist_ok=True)
             row, column = divmod(number, side)
             (into / f"{number // 1000}/{number}.laz").write_bytes(moved_copy(data, column * TILE_M, row * TILE_M))
+
+    return _made(folder, make)
+
+
+def country(folder: Path, tile: Path, count: int) -> Path:
+    """Files of 1 km in a rough outline of Denmark. Each holds 500 points, in 25 clumps that reach its corners."""
+
+    def make(into: Path) -> None:
+        las = laspy.read(tile)
+        clump = np.flatnonzero((las.X - las.X.min() < 800) & (las.Y - las.Y.min() < 800))
+        clump = clump[np.argsort(las.classification[clump] != 2, kind="stable")]
+        las.points = las.points[np.tile(np.r_[clump[:5], clump[5 :: (len(clump) - 5) // 15][:15]], 25)]
+        east, north = np.divmod(np.arange(25).repeat(20), 5)
+        las.X, las.Y = las.X - las.X.min() + east * 24_790, las.Y - las.Y.min() + north * 24_790
+        las.write(into / "sample.laz")
+        data = (into / "sample.laz").read_bytes()
+        (into / "sample.laz").unlink()
+        y_km, x_km = np.indices((360, 460))
+        remoteness = np.min([np.hypot((x_km - x) / wide, (y_km - y) / tall) for x, y, wide, tall in _LANDS_KM], axis=0)
+        for number in remoteness.ravel().argsort(kind="stable")[:count].tolist():
+            row, column = divmod(number, 460)
+            (into / str(row)).mkdir(exist_ok=True)
+            (into / f"{row}/{row}_{column}.laz").write_bytes(moved_copy(data, column * 1000, row * 1000))
 
     return _made(folder, make)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mapper.api.predicting import predict, validate
     from mapper.api.simulating import demo, simulate
     from mapper.api.tree_lists import plots
+    from mapper.api.watching import status
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "plots",
     "predict",
     "simulate",
+    "status",
     "validate",
 ]
 
@@ -47,6 +49,7 @@ _MODULES = {
     "plots": "tree_lists",
     "predict": "predicting",
     "simulate": "simulating",
+    "status": "watching",
     "validate": "predicting",
 }
 

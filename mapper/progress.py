@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
+# Of the squares in a map of progress.
+MARKS = {" ": "no lidar", ".": "waiting", "+": "begun", "#": "done", "X": "failed"}
 
 
 @dataclass(frozen=True)

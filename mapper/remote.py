@@ -1,4 +1,4 @@
-"""Read from HTTP and object stores with time-outs and retries, which their libraries lack or set very high."""
+"""Use HTTP and object stores with time-outs and retries, which their libraries lack or set very high."""
 
 import io
 import os
@@ -10,37 +10,49 @@ from mapper.errors import InputError
 
 T = TypeVar("T")
 
-# From the environment, since workers inherit that.
-_DEFAULTS = {"MAPPER_TIMEOUT_S": 60, "MAPPER_RETRIES": 3}
+_TIMEOUT_S = 60
+# A server that has never answered is likely a mistyped one. One that has gets about ten minutes to come back.
+_FIRST_RETRIES, _LATER_RETRIES = 3, 24
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30
-_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 22
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 16, 1 << 24
+_answered: set[str] = set()
 
 
-def _setting(name: str) -> float:
-    text = os.environ.get(name, str(_DEFAULTS[name]))
+def _setting(name: str, default: int) -> float:
+    """From the environment, since workers inherit that."""
+    text = os.environ.get(name, str(default))
     if not text.replace(".", "", 1).isdecimal():
         raise InputError(f"{name} must be a number, not {text!r}.")
     return float(text)
 
 
-def request(call: Callable[..., T], *arguments: object, **keywords: object) -> T:
-    """Call a method of an asynchronous fsspec file system. No error repeats the URL, which may be signed."""
-    timeout_s, retries = _setting("MAPPER_TIMEOUT_S"), int(_setting("MAPPER_RETRIES"))
+def request(call: Callable[..., T], name: str, requests: float) -> T:
+    """Call a method of an asynchronous fsspec file system, which has the time of this many requests.
+
+    Errors give the URL `name`, and never the library's own text, which may hold a signature.
+    """
+    server = "/".join(name.split("/")[:3])
+    timeout_s = _setting("MAPPER_TIMEOUT_S", _TIMEOUT_S) * requests
+    retries = int(_setting("MAPPER_RETRIES", _LATER_RETRIES if server in _answered else _FIRST_RETRIES))
     for attempt in range(retries + 1):
         time.sleep(attempt and min(_FIRST_PAUSE_S * 3 ** (attempt - 1), _LONGEST_PAUSE_S))
         try:
-            return call(*arguments, **keywords, timeout=timeout_s)
+            answer = call(timeout=timeout_s)
         except Exception as error:  # aiohttp and botocore share no base class
             # fsspec reports any failure to describe an HTTP file as a missing file, with the truth as its cause.
-            over_http = type(error.__cause__).__module__.startswith("aiohttp")
-            cause = error.__cause__ if over_http and error.__cause__ else error
-            status = getattr(cause, "status", None)
+            wrapped = type(error.__cause__).__module__.startswith(("aiohttp", "botocore"))
+            cause = error.__cause__ if wrapped and error.__cause__ else error
+            response = getattr(cause, "response", None) or {}
+            status = getattr(cause, "status", response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
             if isinstance(cause, FileNotFoundError) or status in (404, 410):
-                raise FileNotFoundError(0, "the server has no such file") from None
-            if isinstance(cause, PermissionError) or status in (401, 403) or "Credentials" in type(cause).__name__:
-                raise PermissionError(0, "the server refuses access; check the credentials") from None
+                raise FileNotFoundError(0, "the server has no such file", name) from None
+            if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(cause).__name__:
+                raise PermissionError(0, "the server refuses access; check the credentials", name) from None
             fault = f"no answer in {timeout_s:g} s" if isinstance(cause, TimeoutError) else type(cause).__name__
-    raise ConnectionError(0, f"{f'status {status}' if status else fault}, in {retries + 1} tries")
+        else:
+            _answered.add(server)
+            return answer
+    raise ConnectionError(0, f"{f'status {status}' if status else fault}, in {retries + 1} tries", name)
 
 
 class RangedStream(io.RawIOBase):

@@ -1,15 +1,19 @@
 """Files and folders through fsspec, with writes that are whole or absent."""
 
+import glob
 import hashlib
 import io
 import json
 import os
 import posixpath
+import re
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, cast
 from urllib.parse import urljoin, urlsplit
 
 import fsspec
@@ -19,6 +23,9 @@ from mapper.errors import InputError
 from mapper.remote import RangedStream, request
 
 PathLike = str | os.PathLike[str]
+# A listing, copy or removal of a country's files takes the time of many requests, and an upload one for these bytes.
+BULK_REQUESTS, _REQUEST_BYTES = 60, 50_000_000
+_SECRETS = re.compile(r"(?<=://)[^/]*@|\?[^/]*=.*")
 
 
 def digest(*values: object) -> str:
@@ -26,7 +33,16 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-@dataclass(frozen=True)
+def without_secrets(url: str) -> str:
+    """Drop the password or signature that an address may hold.
+
+    >>> without_secrets("https://me:word@host/a.laz?signature=1")
+    'https://host/a.laz'
+    """
+    return _SECRETS.sub("", url) if "://" in url else url
+
+
+@dataclass(frozen=True, repr=False, slots=True)
 class Location:
     """A file or folder on any fsspec file system."""
 
@@ -35,20 +51,20 @@ class Location:
 
     @classmethod
     def of(cls, url: PathLike) -> "Location":
+        text = os.fspath(url)
+        # s3fs would hold ten pieces of an upload at once, and ask a file's size before reading it.
+        options = {"max_concurrency": 1} if text.startswith(("s3://", "s3a://")) else {}
         try:
-            return cls(*fsspec.url_to_fs(os.fspath(url)))
+            # Other processes write in the same folders, so a kept listing would be false.
+            return cls(*fsspec.url_to_fs(text, use_listings_cache=False, **options))
         except (ValueError, ImportError) as error:
-            raise InputError(f"Cannot reach {url}: {error}.") from error
+            raise InputError(f"Cannot reach {without_secrets(text)}: {error}.") from error
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, name))
 
-    def __str__(self) -> str:
-        """Without the password or signature that a web address may hold."""
-        if self.is_web:
-            url = urlsplit(self.path)
-            return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-        return self.url
+    def __repr__(self) -> str:
+        return without_secrets(self.url.partition("?")[0] if self.is_web else self.url)
 
     @property
     def url(self) -> str:
@@ -81,9 +97,10 @@ class Location:
             )
         return Location(self.fs, posixpath.normpath(posixpath.join(self.parent.path, name)))
 
-    def ask(self, method: Callable[..., Any], **keywords: object) -> Any:
+    def ask(self, method: Callable[..., Any], *arguments: object, requests: float = 1, **keywords: object) -> Any:
         """Call a method of the file system on this path, with time-outs and retries if it is remote."""
-        return request(method, self.path, **keywords) if self.fs.async_impl else method(self.path, **keywords)
+        call = partial(method, self.path, *arguments, **keywords)
+        return request(call, str(self), requests) if self.fs.async_impl else call()
 
     @property
     def parent(self) -> "Location":
@@ -94,23 +111,36 @@ class Location:
         return Location(self.fs, os.path.realpath(self.path)) if self.is_local else self
 
     def exists(self) -> bool:
-        return self.fs.exists(self.path)
+        return self.ask(self.fs.exists)
 
     def is_folder(self) -> bool:
         return self.fs.isdir(self.path)
 
-    def children(self) -> list["Location"]:
-        paths = self.fs.ls(self.path, detail=False) if self.is_folder() else []
-        return [Location(self.fs, path) for path in sorted(paths)]
+    def names(self) -> set[str]:
+        """Of what is in this folder, if it exists."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            paths = self.ask(self.fs.ls, detail=False, requests=BULK_REQUESTS)
+            return {path[len(self.path) :].strip("/") for path in paths} - {""}
+        return set()
+
+    def files(self) -> set[str]:
+        """The paths, from this folder, of the files at any depth in it."""
+        return {path[len(self.path) :].strip("/") for path in self.ask(self.fs.find, requests=BULK_REQUESTS)} - {""}
 
     def remove(self) -> None:
+        """A file, or a folder with all that is in it."""
         if self.exists():
-            self.fs.rm(self.path, recursive=True)
+            self.ask(self.fs.rm, recursive=True, requests=BULK_REQUESTS)
 
-    def move_to(self, target: "Location") -> None:
-        target.remove()
-        self.fs.makedirs(target.parent.path, exist_ok=True)
-        self.fs.mv(self.path, target.path, recursive=True)
+    def unlink(self) -> None:
+        """Remove a file, in one request."""
+        with suppress(FileNotFoundError):
+            self.ask(self.fs.rm_file)
+
+    def make_folder(self) -> None:
+        """An object store needs none, and would make a mistyped bucket."""
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.path, exist_ok=True)
 
     def open(self) -> BinaryIO:
         if self.is_local:
@@ -132,19 +162,38 @@ class Location:
         return json.loads(self.read_bytes())
 
     @contextmanager
-    def create(self) -> Iterator[BinaryIO]:
-        """Open for writing. The file appears under its name only if the block ends without an error."""
-        self.fs.makedirs(self.parent.path, exist_ok=True)
-        partial = self.parent / f".{uuid.uuid4().hex}.partial"
-        try:
-            with self.fs.open(partial.path, "wb") as stream:
-                yield stream
-            self.fs.mv(partial.path, self.path)
-        finally:
-            partial.remove()
+    def create(self, *, durable: bool = True) -> Iterator[BinaryIO]:
+        """Open for writing. The file appears under its name only if the block ends without an error.
 
-    def write_bytes(self, data: bytes) -> None:
-        with self.create() as stream:
+        A file with checksums of its own need not be `durable`, which is to wait for the disk.
+        """
+        if self.fs.async_impl:
+            # A stream could not be sent again after a fault.
+            with tempfile.NamedTemporaryFile(prefix="mapper-") as held:
+                yield cast(BinaryIO, held.file)
+                held.flush()
+                request(partial(self.fs.put_file, held.name, self.path), str(self), 1 + held.tell() // _REQUEST_BYTES)
+            return
+        self.parent.make_folder()
+        unfinished = self.parent / f".{uuid.uuid4().hex}.partial"
+        try:
+            with open(unfinished.path, "wb") if self.is_local else self.fs.open(unfinished.path, "wb") as stream:
+                yield stream
+                if durable and self.is_local:
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            (os.replace if self.is_local else self.fs.mv)(unfinished.path, self.path)
+        except BaseException as error:
+            unfinished.unlink()
+            if isinstance(error, OSError) and error.strerror and not error.filename:  # as on a full disk
+                error.filename = str(self)
+            raise
+
+    def write_bytes(self, data: bytes, *, durable: bool = True) -> None:
+        if self.fs.async_impl:
+            self.ask(self.fs.pipe_file, data, requests=1 + len(data) // _REQUEST_BYTES)
+            return
+        with self.create(durable=durable) as stream:
             stream.write(data)
 
     def write_json(self, value: object, *, compact: bool = False) -> None:
@@ -152,10 +201,14 @@ class Location:
 
     def require_writable(self) -> None:
         """Make this folder, so that a run fails before its work and not after."""
+        if self.is_web:
+            raise InputError(f"Cannot write to the web address {self}. Choose a folder, or one on s3://.")
+        if self.fs.async_impl and glob.has_magic(self.path):  # removing it would remove all that it matches
+            raise InputError(f"The name {self} holds *, ? or [. Choose an output without them.")
         probe = self / f".{uuid.uuid4().hex}.probe"
         try:
-            probe.write_bytes(b"")
-            probe.remove()
+            probe.write_bytes(b"", durable=False)
+            probe.unlink()
         except OSError as error:
             raise InputError(
                 f"Cannot write in the folder {self}: {error.strerror or error}. "

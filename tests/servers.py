@@ -69,7 +69,7 @@ def web_server(folder, *, ranges=True):
             server.shutdown()
 
 
-def _free_ports(count):
+def free_ports(count):
     sockets = [socket.create_server((LOOPBACK, 0)) for _ in range(count)]
     ports = [own.getsockname()[1] for own in sockets]
     for own in sockets:
@@ -88,7 +88,7 @@ def object_store(folder, monkeypatch):
     names = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")] + [
         "-s3.port.iceberg"
     ]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -12,7 +12,8 @@ from clouds import forest, open_product, write_las, write_tiles
 
 import mapper
 from mapper import InputError
-from mapper.engine import run, schedule
+from mapper.engine import tasks
+from mapper.products.writer import Staging
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +36,13 @@ def whole(cloud, tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files that are decoded, in order."""
-    names, decode_file = [], schedule.decode_file
+    names, decode_file = [], tasks.decode_file
 
     def recording(job, task, *wants):
         names.append(task.file.location.name)
         return decode_file(job, task, *wants)
 
-    monkeypatch.setattr(schedule, "decode_file", recording)
+    monkeypatch.setattr(tasks, "decode_file", recording)
     return names
 
 
@@ -76,7 +77,7 @@ def test_a_killed_process_resumes(tiles, whole, tmp_path):
     script = (
         "import mapper, os, sys\n"
         "def die(event):\n"
-        "    if event.stage == 'Writing' and event.done: os.kill(os.getpid(), 9)\n"
+        "    if event.stage == 'Writing COGs' and event.done: os.kill(os.getpid(), 9)\n"
         "mapper.metrics(sys.argv[1], output=sys.argv[2], progress=die)"
     )
     assert (
@@ -99,7 +100,7 @@ def test_a_finished_run_is_left_alone_and_a_lost_raster_is_rewritten(tiles, deco
     assert len(decoded) == len(tiles)
 
 
-@pytest.mark.parametrize("kind", ["parts", "strips"])
+@pytest.mark.parametrize("kind", ["parts", "scratch/strips"])
 @pytest.mark.parametrize("damage", ["deleted", "emptied", "zeroed"])
 def test_damaged_work_is_done_again(tiles, whole, kind, damage, tmp_path):
     with pytest.raises(KeyboardInterrupt):
@@ -177,7 +178,7 @@ def test_overwrite_removes_only_what_mapper_wrote(tiles, model, tmp_path):
         "survey.tif",
         "survey_year.tif",
     ]
-    assert len(os.listdir(out / ".mapper")) == 1
+    assert len([path for path in (out / ".mapper").iterdir() if path.name != "status.json"]) == 1
 
 
 @pytest.mark.parametrize("name", ["run.json", "cog/quality.tif", "map.zarr/zarr.json"])
@@ -197,7 +198,7 @@ def test_a_failed_overwrite_leaves_the_earlier_product(tiles, tmp_path, monkeypa
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(run, "write_rasters", full_disk)
+    monkeypatch.setattr(Staging, "write_cog", full_disk)
     with pytest.raises(OSError, match="No space"):
         mapper.metrics(tiles, output=tmp_path / "out", cell=10, overwrite=True)
     assert snapshot(tmp_path / "out") == before

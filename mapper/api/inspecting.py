@@ -10,7 +10,7 @@ import numpy as np
 from mapper import crs as systems
 from mapper.api.lidar_options import LidarOptions
 from mapper.api.mapping import choose_layout, plan_job
-from mapper.api.options import Sources, as_list, check_run
+from mapper.api.options import Sources, as_list, check_run, claim_picture
 from mapper.engine.estimate import estimate
 from mapper.engine.plan import make_plan
 from mapper.engine.summary import describe_survey
@@ -53,7 +53,7 @@ def inspect(
     """
     check_run(workers)
     chosen, delivered = Settings.parse(settings), LidarOptions.of(source_crs, heights, delivery)
-    layout, picture = choose_layout(cell, (0, 0), None, chosen), _claim_picture(output, overwrite=overwrite)
+    layout, picture = choose_layout(cell, (0, 0), None, chosen), claim_picture(output, overwrite=overwrite)
     sources = read_catalog(delivered.names(as_list(lidar)), source_crs, progress)
     files = {source.location: _facts(source) for source in sources}
     report: dict[str, Any] = dict.fromkeys(("crs", "crs_name", "extent", "overlap_share", "sampled", "plan", "picture"))
@@ -90,18 +90,6 @@ def inspect(
     if not (report["plan"] or faults):
         faults.append("There are no points to map.")
     return {"ready": not faults, "faults": faults, "notes": notes, **report, "files": list(files.values())}
-
-
-def _claim_picture(output: PathLike | None, *, overwrite: bool) -> Location | None:
-    if output is None:
-        return None
-    file = Location.of(output)
-    if file.suffix != ".png":
-        raise InputError(f"{file} would hold a picture. Give it the ending .png.")
-    if file.exists() and not overwrite:
-        raise InputError(f"{file} exists. Add --overwrite to replace it, or choose another output.")
-    file.parent.require_writable()
-    return file
 
 
 def _facts(source: Source) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from mapper.errors import InputError, listing
 from mapper.field.dates import parse_year, read_years
 from mapper.field.formats import read_table
 from mapper.field.table import Reading
-from mapper.lidar.catalog import MOST_FILES, Source, read_catalog, require_georeference
+from mapper.lidar.catalog import MOST_FILES, Source, Spread, read_catalog, require_georeference
 from mapper.lidar.delivery import Delivery
 from mapper.lidar.sources import Named
 from mapper.progress import Listener
@@ -34,9 +34,9 @@ class LidarOptions:
     def of(cls, source_crs: str | None, heights: str, delivery: Mapping[str, object] | None) -> "LidarOptions":
         return cls(source_crs, Heights.parse(heights), Delivery.parse(delivery))
 
-    def catalog(self, lidar: Sequence[str], listener: Listener | None) -> list[Source]:
+    def catalog(self, lidar: Sequence[str], listener: Listener | None, spread: Spread | None = None) -> list[Source]:
         """Stops if any file's place or units are in doubt."""
-        sources = read_catalog(self.names(lidar), self.source_crs, listener)
+        sources = read_catalog(self.names(lidar), self.source_crs, listener, spread)
         require_georeference(sources, self.source_crs)
         return sources
 

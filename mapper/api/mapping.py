@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from mapper.api.lidar_options import LidarOptions
 from mapper.api.networks import check_datum, warn_of_uncalibrated
-from mapper.api.options import Sources, as_list, check_cell, check_range, check_run
+from mapper.api.options import Sources, as_list, check_cell, check_range, check_run, choose_cluster
 from mapper.cells.footprints import Layout
 from mapper.cells.mask import Mask
+from mapper.engine.cluster import WAIT_S, Cluster, Tls
 from mapper.engine.job import Estimator, Job
 from mapper.engine.run import run
 from mapper.engine.summary import RunSummary, Totals
@@ -18,12 +20,15 @@ from mapper.lidar.archive import Archive, choose_crs
 from mapper.lidar.catalog import Source
 from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
-from mapper.models.network.devices import choose_device
+from mapper.models.network.devices import check_device, choose_device
 from mapper.models.sites import SiteMap
 from mapper.progress import Listener
 from mapper.quality import HEIGHT_ADVICE, UNUSUAL_CANOPY_M, Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 DEFAULT_CELL_M = 20.0
 _WORRYING_SHARE, _WORRYING_BUILT_SHARE = 0.25, 0.1
@@ -55,6 +60,12 @@ def map(
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
+    scheduler: "Client | PathLike | None" = None,
+    tls_ca_file: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+    wait: float = WAIT_S,
+    scratch: PathLike | None = None,
     overwrite: bool = False,
     progress: Listener | None = None,
 ) -> RunSummary:
@@ -64,6 +75,7 @@ def map(
     docs/commands.md describes the options.
     """
     check_run(workers, seed)
+    cluster = choose_cluster(workers, scheduler, Tls(tls_ca_file, tls_cert, tls_key), wait)
     if sites is not None and site is not None:
         raise InputError("Give --sites or --site, not both.")
     fitted = Model.load(Location.of(model))
@@ -72,19 +84,18 @@ def map(
     network = fitted.card.network
     if network:
         layout = replace(layout, radius_mm=to_mm(network.footprint.radius_m))
-    device = choose_device(device, for_network=network is not None)
-    sources = delivered.catalog(as_list(lidar), progress)
+    device = (check_device if cluster.is_given else choose_device)(device, for_network=network is not None)
+    sources = delivered.catalog(as_list(lidar), progress, cluster.spread if cluster.is_given else None)
     job, archive = plan_job(sources, output, crs, layout, bounds, settings, delivered.heights)
     if network:
         check_datum(fitted, archive.tiles(), job.heights)
     estimator = Estimator(fitted, _site_map(fitted, job.crs, sites, site), seed, device, _mask(mask, job.crs))
     warn_of_uncalibrated(fitted)
-    summary = run(replace(job, estimator=estimator), archive, workers=workers, overwrite=overwrite, listener=progress)
-    _warn(summary.totals)
+    summary = _run(replace(job, estimator=estimator), archive, cluster, scratch, overwrite, progress)
     if mask is not None and summary.totals.flagged_cells["masked"] == summary.totals.cells:
-        _log.warning(f"No cell lies in a polygon of {mask}. Check its CRS.")
+        _log.warning(f"No cell lies in a polygon of {Location.of(mask)}. Check its CRS.")
     elif sites is not None and not summary.totals.site_cells["given"]:
-        _log.warning(f"No cell lies in a polygon of {sites}. Check its CRS.")
+        _log.warning(f"No cell lies in a polygon of {Location.of(sites)}. Check its CRS.")
     return summary
 
 
@@ -102,20 +113,34 @@ def metrics(
     heights: str = "raw",
     delivery: Mapping[str, object] | None = None,
     workers: int | None = None,
+    scheduler: "Client | PathLike | None" = None,
+    tls_ca_file: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+    wait: float = WAIT_S,
+    scratch: PathLike | None = None,
     overwrite: bool = False,
     progress: Listener | None = None,
 ) -> RunSummary:
     """Map the lidar variables alone; with a `model`, under that model's settings and cell size."""
     check_run(workers)
+    cluster = choose_cluster(workers, scheduler, Tls(tls_ca_file, tls_cert, tls_key), wait)
     if model is not None and settings:
         raise InputError("Give --model or --setting, not both: a model brings its own settings.")
     fitted = None if model is None else Model.load(Location.of(model))
     chosen = fitted.card.settings if fitted else Settings.parse(settings)
     layout = choose_layout(cell, origin, fitted, chosen)
     delivered = LidarOptions.of(source_crs, heights, delivery)
-    sources = delivered.catalog(as_list(lidar), progress)
+    sources = delivered.catalog(as_list(lidar), progress, cluster.spread if cluster.is_given else None)
     job, archive = plan_job(sources, output, crs, layout, bounds, chosen, delivered.heights)
-    summary = run(job, archive, workers=workers, overwrite=overwrite, listener=progress)
+    return _run(job, archive, cluster, scratch, overwrite, progress)
+
+
+def _run(
+    job: Job, archive: Archive, cluster: Cluster, scratch: PathLike | None, overwrite: bool, progress: Listener | None
+) -> RunSummary:
+    job = replace(job, scratch_root=None if scratch is None else Location.of(scratch))
+    summary = run(job, archive, cluster, overwrite=overwrite, listener=progress)
     _warn(summary.totals)
     return summary
 
@@ -177,7 +202,7 @@ def _site_map(model: Model, crs: str, sites: PathLike | None, site: str | None) 
         return model.site_map(crs, {} if site is None else {site: None}, "--site")
     from mapper.field.areas import read_site_areas  # loads a second copy of GDAL
 
-    return model.site_map(crs, read_site_areas(Location.of(sites), crs), str(sites))
+    return model.site_map(crs, read_site_areas(Location.of(sites), crs), str(Location.of(sites)))
 
 
 def _mask(file: PathLike | None, crs: str) -> Mask | None:

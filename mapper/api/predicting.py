@@ -16,7 +16,7 @@ from mapper.api.options import Sources, as_list, check_run, claim_table
 from mapper.api.plot_source import PlotSource
 from mapper.api.screening import Screening, check_biomass_unit
 from mapper.cells.measurements import Measurements
-from mapper.engine.cluster import core_count
+from mapper.engine.workers import core_count
 from mapper.errors import InputError, choices, listing
 from mapper.field.formats import table_location
 from mapper.field.plots import plot_ids
@@ -194,7 +194,7 @@ def _measure(
         return data, data.measured
     stage = Stage(source.listener, "Predicting", len(data.scans), "plots")
     cutouts = stage.counting(scan.cutout for scan in data.scans if scan.cutout)
-    return data, model.network_on(device, core_count(source.workers))(cutouts)
+    return data, network.estimate(cutouts, model.network_on(device, core_count(source.workers)))
 
 
 def _independent(model: Model, data: FieldData) -> FieldData:

@@ -100,7 +100,7 @@ def _claim(folder: Location, *, overwrite: bool) -> None:
                 raise InputError(f"{folder / name} is not from a simulation, so it stays. Choose another folder.")
     elif not overwrite:
         raise InputError(f"{folder} already holds a simulation. Add --overwrite, or choose another folder.")
-    for tile in (folder / "tiles").children():
+    for tile in (folder / "tiles" / name for name in (folder / "tiles").names()):
         if tile.name.startswith("simulated_"):
             tile.remove()
 

@@ -15,7 +15,7 @@ from mapper.api.networks import warn_of_uncalibrated
 from mapper.api.plot_source import PlotSource
 from mapper.api.screening import AGB, Screening, check_biomass_unit
 from mapper.api.training import NetworkFit
-from mapper.engine.cluster import core_count
+from mapper.engine.workers import core_count
 from mapper.errors import InputError, listing
 from mapper.models.folds import Folds, Grouping, check_cv, given_folds, make_folds
 from mapper.models.kinds import NETWORKS, STEPWISE

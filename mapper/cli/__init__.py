@@ -1,6 +1,7 @@
 """The command line: parse, call the Python API, and show progress and results."""
 
 import io
+import signal
 import sys
 from typing import cast
 
@@ -13,11 +14,14 @@ def main() -> None:
     from mapper.cli.commands import app
 
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # for R² in an ASCII log
+    # A batch system ends a job in this way, which must stop the workers and free the output as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app(spread_lists(sys.argv[1:]), prog_name="mapper")
     except (InputError, IncompleteError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:
-        print(f"Error: {error}. Once that is mended, the same command resumes.", file=sys.stderr)
+        fault = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"Error: {fault}. Once that is mended, the same command resumes.", file=sys.stderr)
         sys.exit(1)

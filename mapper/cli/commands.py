@@ -110,6 +110,12 @@ def metrics(
     heights: options.Heights = "raw",
     delivery: options.Delivery = None,
     workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    tls_ca_file: options.TlsCaFile = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    wait: options.Wait = None,
+    scratch: options.Scratch = None,
     overwrite: options.Overwrite = False,
     config: options.Config = None,
 ) -> None:
@@ -316,8 +322,30 @@ def map_survey(
     device: options.Device = "auto",
     seed: options.Seed = 0,
     workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    tls_ca_file: options.TlsCaFile = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    wait: options.Wait = None,
+    scratch: options.Scratch = None,
     overwrite: options.Overwrite = False,
     config: options.Config = None,
 ) -> None:
     """Map a model's targets over a survey. Run it again to resume or update."""
     results.show_run(_call(context))
+
+
+@app.command()
+def status(
+    context: typer.Context,
+    folder: Annotated[str, Argument(metavar="OUT", help="The output of `mapper map` or `mapper metrics`.")],
+    json: Annotated[bool, Option("--json", help="Print all as JSON.")] = False,
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE.png", help="Draw the map.")] = None,
+    overwrite: options.Overwrite = False,
+    config: options.Config = None,
+) -> None:
+    """Show how far a run is and what has failed, also while it runs."""
+    from mapper.cli.status import show
+
+    del context.params["json"]
+    show(mapper.status(**api_options(context)), as_json=json)

@@ -1,17 +1,18 @@
-"""Progress and warnings on standard error: bars on a terminal, and occasional lines in a log."""
+"""Progress and warnings on standard error: bars on a terminal, and occasional dated lines in a log."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from rich import progress as bars
 from rich.console import Console
 
 from mapper.progress import Listener, Progress
 
-_LOG_EVERY_S = 10.0
+# A long stage is logged less often, so that days make a few hundred lines.
+_LOG_EVERY_S, _LOG_AT_LEAST_EVERY_S, _LOG_SHARE = 10.0, 600.0, 0.1
 
 
 def describe(event: Progress, elapsed_s: float) -> str:
@@ -43,6 +44,8 @@ class _Display(logging.Handler):
         self._task: bars.TaskID | None = None
 
     def _print(self, text: str) -> None:
+        if self._bar.disable:
+            text = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S%z} {text}"
         self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -58,7 +61,8 @@ class _Display(logging.Handler):
             self._task = self._bar.add_task(event.stage, total=event.total, detail="")
         detail = describe(event, now - self._started)
         self._bar.update(self._task, completed=event.done, detail=detail)
-        if self._bar.disable and (now - self._logged >= _LOG_EVERY_S or event.done == event.total):
+        pause_s = min(max(_LOG_SHARE * (now - self._started), _LOG_EVERY_S), _LOG_AT_LEAST_EVERY_S)
+        if self._bar.disable and (now - self._logged >= pause_s or event.done == event.total):
             self._logged = now
             self._print(f"{event.stage}: {detail}")
 

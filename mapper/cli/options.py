@@ -82,6 +82,12 @@ Pretrain = Annotated[
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where a network runs.")]
 Seed = Annotated[int, Option(metavar="N", help="Seed of the random draws.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Worker processes.  [default: by the job and the machine]")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS|FILE", help="Run on this Dask cluster.")]
+TlsCaFile = Annotated[str | None, Option(metavar="FILE", help="The certificate of the cluster's authority.")]
+TlsCert = Annotated[str | None, Option(metavar="FILE", help="This client's certificate.")]
+TlsKey = Annotated[str | None, Option(metavar="FILE", help="This client's private key.")]
+Wait = Annotated[float | None, Option(metavar="SECONDS", help="How long a cluster may lack workers.  [default: 300]")]
+Scratch = Annotated[str | None, Option(metavar="FOLDER", help="For the points near seams.  [default: in the output]")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what mapper wrote there before.")]
 Config = Annotated[
     Path | None, Option(metavar="FILE.toml", is_eager=True, callback=load_config, help="Read options from a file.")

@@ -100,10 +100,8 @@ def _layers(
     if estimator:
         centres_m = job.grid.centres_m(indices)
         wanted = estimator.mask.holds(centres_m) if estimator.mask else np.ones(len(indices), np.bool_)
-        if network := estimator.model.card.network:
-            footprints = _run_network(
-                estimator, network.footprint.reads_heights, view.cloud, whole, layout, wanted, values
-            )
+        if estimator.model.card.network:
+            footprints = _run_network(estimator, view.cloud, whole, layout, wanted, values)
         else:
             footprints = squares[wanted.repeat(layout.divisions**2)]
         _estimate(estimator, centres_m, wanted, footprints, values, counts)
@@ -126,7 +124,6 @@ def _shared_flags(footprints: Measurements, cells: int, doubts: int) -> NDArray[
 
 def _run_network(
     estimator: Estimator,
-    reads_heights: bool,
     cloud: Cloud,
     whole: Measurements,
     layout: Layout,
@@ -134,9 +131,14 @@ def _run_network(
     values: Values,
 ) -> Measurements:
     """The footprints of the wanted cells, whose flags it makes those of the network."""
+    card, run = estimator.model.card.network, estimator.network
+    assert card
+    assert run
+    reads_heights = card.footprint.reads_heights
     centres_mm = layout.footprint_centres_mm(values[CELLS][wanted])
     quality = values["quality"]
-    footprints = estimator.network(cloud.cut_circles(centres_mm, layout.radius_mm, heights=reads_heights))
+    cutouts = cloud.cut_circles(centres_mm, layout.radius_mm, heights=reads_heights)
+    footprints = card.estimate(cutouts, run)
     # Open water returns too few points for a network, and the ground under a large building is a guess.
     is_built_or_wet = whole.flagged(Quality.WATER) | (whole.counts[:, Tally.BUILDING] > 0)
     treeless = (is_built_or_wet & (values["metrics"][:, COLUMN["GF"]] == 1))[wanted].repeat(layout.divisions**2)

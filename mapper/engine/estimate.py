@@ -1,7 +1,6 @@
 """What a plan will cost, roughly. docs/benchmarks.md compares these estimates with real runs."""
 
 import time
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -9,10 +8,11 @@ from itertools import islice
 import numpy as np
 
 from mapper.cells.variables import NAMES
-from mapper.engine.cluster import worker_count
 from mapper.engine.job import Job
-from mapper.engine.plan import BLOCK_POINTS, FileTask, Plan
+from mapper.engine.plan import BLOCK_POINTS, Plan
+from mapper.engine.scratch import peak_bytes, seam_share
 from mapper.engine.windows import WINDOW_POINTS
+from mapper.engine.workers import worker_count
 from mapper.lidar.decoding import decode
 from mapper.lidar.faults import UnreadableError
 from mapper.lidar.points import POINT
@@ -45,7 +45,7 @@ class Estimate:
 def estimate(plan: Plan, job: Job, requested_workers: int | None) -> Estimate:
     tiles = [task.file for task in plan.files]
     points = np.array([tile.points for tile in tiles], np.float64)
-    in_strips = points * [_seam_share(task) for task in plan.files]
+    in_strips = points * [seam_share(task, job) for task in plan.files]
     classified = sum(tile.points for tile in tiles if tile.survey.classifies)
     cells = int(
         np.minimum(
@@ -74,27 +74,10 @@ def estimate(plan: Plan, job: Job, requested_workers: int | None) -> Estimate:
         worker_memory_mb=round(
             _PROCESS_MB + (max(held, working) * POINT.itemsize + working * _WORKING_BYTES_A_POINT) / 1e6
         ),
-        scratch_mb=round(_peak(plan, in_strips * POINT.itemsize) / 1e6),
+        scratch_mb=round(peak_bytes(plan, job, plan.files, workers) / 1e6),
         # As parts, in Zarr and in a COG.
         output_mb=round(3 * cells * len(NAMES) * 4 / 1e6),
     )
-
-
-def _seam_share(task: FileTask) -> float:
-    return 1.0 if task.claim.spills else min(sum(cells.area for cells in task.neighbours) / task.claim.cells.area, 1.0)
-
-
-def _peak(plan: Plan, strip_bytes: np.ndarray) -> float:
-    """Strips last from their file's turn to that of the last file that shares a block with it."""
-    turns = {task.strips_key: turn for turn, task in enumerate(plan.files)}
-    ends: defaultdict[int, int] = defaultdict(int)
-    for seam in plan.seams:
-        near = [turns[key] for key in seam.strips]
-        last = max(near, default=0)
-        for turn in near:
-            ends[turn] = max(ends[turn], last)
-    freed = np.bincount([max(ends[turn], turn) + 1 for turn in turns.values()], strip_bytes, len(turns) + 1)
-    return float((strip_bytes - freed[:-1]).cumsum().max())
 
 
 def _decoding_s(tile: Tile) -> float:

@@ -1,16 +1,14 @@
 """Everything that a task needs besides its own description. Each worker receives it once."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from mapper.cells.cutouts import Cutout
 from mapper.cells.footprints import Layout, halo
 from mapper.cells.mask import Mask
-from mapper.cells.measurements import Measurements
 from mapper.grid import Box, CellSet, Grid
 from mapper.lidar.points import Halo, Region
 from mapper.models.model import Model
+from mapper.models.network.voxels import Run
 from mapper.models.sites import SiteMap
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, digest
@@ -29,13 +27,8 @@ class Estimator:
     seed: int
     device: str = "cpu"
     mask: Mask | None = None
-    cores: int = 1
-    """That each worker's network may use."""
-
-    @cached_property
-    def network(self) -> Callable[[Iterable[Cutout]], Measurements]:
-        """Loaded by each worker on first use."""
-        return self.model.network_on(self.device, self.cores)
+    network: Run | None = None
+    """Given once it is known which workers run it."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +42,8 @@ class Job:
     heights: Heights
     estimator: Estimator | None
     """None maps the variables alone."""
+    scratch_root: Location | None = None
+    """Where the user wants the strips, if not in the output."""
 
     @property
     def grid(self) -> Grid:
@@ -73,7 +68,7 @@ class Job:
 
     @cached_property
     def work(self) -> Location:
-        """The folder of this recipe's parts and strips."""
+        """The folder of this recipe's parts."""
         return self.output / WORK_FOLDER / digest(WORK_FORMAT, self.recipe)
 
     @property
@@ -81,8 +76,18 @@ class Job:
         return self.work / "parts"
 
     @property
+    def staging(self) -> Location:
+        return self.work / "staging"
+
+    @cached_property
+    def scratch(self) -> Location:
+        """A folder of this job alone, even where others are given the same one."""
+        root = self.scratch_root
+        return root / f"mapper-{digest(self.work.resolve().url)}" if root else self.work / "scratch"
+
+    @property
     def strips(self) -> Location:
-        return self.work / "strips"
+        return self.scratch / "strips"
 
     def halo(self, classifies: bool) -> Halo:
         """Of a cell, in a survey whose ground is to be found or not."""

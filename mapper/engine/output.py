@@ -6,14 +6,16 @@ have `incomplete.json` in its place.
 """
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from mapper.engine.job import WORK_FOLDER, Job
+from mapper.engine.lease import Record, is_of_lease
 from mapper.errors import InputError, listing
 from mapper.grid import Box
 from mapper.lidar.archive import Findings
 from mapper.lidar.catalog import Source
+from mapper.products.writer import Staging, remove_raster
 from mapper.storage import Location, digest
 
 PRODUCT_FORMAT = "mapper-product"
@@ -21,7 +23,10 @@ PRODUCT_VERSION = 1
 # A record is a file that anyone can edit, so it cannot have anything else deleted.
 _OWN_NAME = re.compile(r"map\.zarr|cog/\w+\.tif")
 
-Record = dict[str, Any]
+
+def record_files(output: Location) -> tuple[Location, Location, Location]:
+    """Of a whole product, of one that lacks some files, and of a run that has not finished."""
+    return output / "run.json", output / "incomplete.json", output / WORK_FOLDER / "pending.json"
 
 
 class Output:
@@ -29,14 +34,9 @@ class Output:
         """Claim the folder for the rasters `names`, or refuse without changing it."""
         self._job, self._names = job, list(names)
         self._folder = job.output
-        self._finished_file = job.output / "run.json"
-        self._pending_file = job.output / WORK_FOLDER / "pending.json"
-        self._incomplete_file = job.output / "incomplete.json"
+        self._finished_file, self._incomplete_file, self._pending_file = record_files(job.output)
         self._findings_file = job.work / "findings.json"
-        self.staging = job.work / "staging"
-        self._folder.require_writable()
-        self.finished, pending = _read_record(self._finished_file), _read_record(self._pending_file)
-        incomplete = _read_record(self._incomplete_file)
+        self.finished, incomplete, pending = map(read_record, record_files(job.output))
         self._owned = {
             name
             for record in (self.finished, incomplete, pending)
@@ -50,11 +50,13 @@ class Output:
         resumes = pending is not None and pending["recipe"] == job.recipe
         if not overwrite:
             self._check_continues(self.finished, "a product", paths, whole=True)
-            if pending and (job.output / WORK_FOLDER / pending["work"] / "parts").children():
+            if pending and (job.output / WORK_FOLDER / pending["work"] / "parts").names():
                 self._check_continues(pending, "an unfinished run", paths, whole=False)
         elif not resumes:
+            job.scratch.remove()
             job.work.remove()
         self._inputs = [_describe(file) for file in files]
+        self._was_finishing = bool(pending and resumes and pending["inputs"] == self._inputs)
         self._afresh = overwrite
 
     def _check_continues(self, record: Record | None, what: str, paths: list[str], *, whole: bool) -> None:
@@ -71,12 +73,15 @@ class Output:
 
     def is_current(self) -> bool:
         """Whether the folder already holds the whole product of these very files."""
-        return (
+        is_current = (
             not self._afresh
             and self.finished is not None
             and self.finished["inputs"] == self._inputs
             and all((self._folder / name).exists() for name in self._names)
         )
+        if is_current and self._was_finishing:
+            self._tidy()
+        return is_current
 
     def _record(self, outputs: Sequence[str]) -> Record:
         return {
@@ -89,12 +94,13 @@ class Output:
         }
 
     def begin(self) -> None:
-        self._pending_file.write_json(self._record(sorted(self._owned)))
+        self._pending_file.write_json(self._record(sorted(self._owned)), compact=True)
 
     def abandon(self) -> None:
         """Forget a run that can never give a product."""
         if not self._incomplete_file.exists():
             if not self.finished or self.finished["work"] != self._job.work.name:
+                self._job.scratch.remove()
                 self._job.work.remove()
             self._pending_file.remove()
 
@@ -111,24 +117,35 @@ class Output:
         if findings:
             self._findings_file.write_json({name: getattr(findings, name) for name in ("boxes_mm", "days", "grounded")})
 
-    def publish(self, results: Record, part_keys: Sequence[str], *, whole: bool) -> None:
-        """Put the staged rasters in place of the earlier ones, and delete the work that is now stale."""
-        self._pending_file.write_json(self._record(sorted(self._owned.union(self._names))))
-        self._finished_file.remove()
-        self._incomplete_file.remove()
+    def publish(
+        self, staging: Staging, results: Record, part_keys: Sequence[str], check: Callable[[], None], *, whole: bool
+    ) -> None:
+        """Put the staged rasters in place of the earlier ones. `check` is called before each change."""
+        job = self._job
+        check()
+        self._pending_file.write_json(self._record(sorted(self._owned.union(self._names))), compact=True)
+        self._finished_file.unlink()
+        self._incomplete_file.unlink()
         for name in self._owned:
-            (self._folder / name).remove()
-        for name in self._names:
-            (self.staging / name).move_to(self._folder / name)
+            check()
+            remove_raster(self._folder / name)
+        staging.publish(self._folder, check)
+        check()
         if not whole:  # all work stays, for when the files are mended
             self._incomplete_file.write_json(results | self._record(self._names))
             return
+        for name in job.parts.names().difference(part_keys):
+            check()
+            (job.parts / name).unlink()
         self._finished_file.write_json(results | self._record(self._names))
-        wanted = set(part_keys)
-        stale = [part for part in self._job.parts.children() if part.name not in wanted]
-        stale += [place for place in self._job.work.parent.children() if place.name != self._job.work.name]
-        for place in (*stale, self._job.strips, self.staging):
-            place.remove()
+        self._tidy()
+
+    def _tidy(self) -> None:
+        job = self._job
+        others = (name for name in job.work.parent.names() - {job.work.name} if not is_of_lease(name))
+        for place in (job.scratch, job.staging, *(job.work.parent / name for name in sorted(others))):
+            with suppress(OSError):  # a task that runs twice may still be writing there, and the product is whole
+                place.remove()
 
 
 def _describe(source: Source) -> Record:
@@ -148,7 +165,7 @@ def _foreign(place: Location) -> InputError:
     return InputError(f"{place} was not written by mapper, so it stays. Move it, or choose another output.")
 
 
-def _read_record(file: Location) -> Record | None:
+def read_record(file: Location) -> Record | None:
     if not file.exists():
         return None
     try:

@@ -18,8 +18,9 @@ from mapper.cells.cloud import Cloud
 from mapper.cells.cutouts import Cutout
 from mapper.cells.footprints import halo
 from mapper.cells.measurements import Measurements
-from mapper.engine.cluster import Workers, core_count, start_workers, worker_count
+from mapper.engine.cluster import Cluster
 from mapper.engine.placing import Placed
+from mapper.engine.workers import Needs, Workers, core_count, worker_count
 from mapper.lidar.archive import Findings
 from mapper.lidar.points import POINT, Points, Region
 from mapper.lidar.reader import Seen, read_points, warn_of_withheld
@@ -69,10 +70,11 @@ class Scanner:
         stage = Stage(listener, "Cutting plots", points, "points")
         count = worker_count(workers, points, len(tiles))
         counts: Counter[str] = Counter()
-        with tempfile.TemporaryDirectory(prefix="mapper-") as folder, start_workers(count, self) as pool:
+        with tempfile.TemporaryDirectory(prefix="mapper-") as folder, Cluster() as cluster:
+            pool = cluster.enlist(count, Needs())
             cuts = Cuts(placed, pool, max(core_count(workers) // count, 1), listener)
             tasks = ((tiles[key], users.pop(key), Path(folder)) for key in list(users))
-            for tile_points, files, own_counts, findings in pool.map(_cut_tile, tasks):
+            for tile_points, files, own_counts, findings in pool.map(_cut_tile, pool.share(self), tasks):
                 for i, file in files.items():
                     cuts.files[i].append(file)
                 counts += own_counts
@@ -108,9 +110,9 @@ class Cuts:
     def measure(self, scanner: Scanner, numbers: Sequence[int]) -> dict[int, Scan]:
         stage = Stage(self.listener, "Measuring plots", len(numbers), "plots")
         groups = (numbers[first : first + _PLOTS_A_TASK] for first in range(0, len(numbers), _PLOTS_A_TASK))
-        tasks = ((scanner, {i: (self.placed[i], self.files[i]) for i in group}, self.threads) for group in groups)
+        tasks = (({i: (self.placed[i], self.files[i]) for i in group}, self.threads) for group in groups)
         scans: dict[int, Scan] = {}
-        for some in self.pool.map(_measure_plots, tasks):
+        for some in self.pool.map(_measure_plots, self.pool.share(scanner), tasks):
             scans |= some
             stage.advance(len(some))
         return scans
@@ -130,7 +132,7 @@ def _cut_tile(
     return tile.points, files, seen.counts, Findings.of(tile, seen)
 
 
-def _measure_plots(_: Scanner, task: tuple[Scanner, dict[int, tuple[Placed, list[Path]]], int]) -> dict[int, Scan]:
-    scanner, plots, threads = task
+def _measure_plots(scanner: Scanner, task: tuple[dict[int, tuple[Placed, list[Path]]], int]) -> dict[int, Scan]:
+    plots, threads = task
     with ThreadPoolExecutor(threads) as pool:
         return dict(zip(plots, pool.map(lambda plot: scanner.extract(*plot), plots.values()), strict=True))

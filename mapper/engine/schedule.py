@@ -1,18 +1,39 @@
 """Run the tasks of a plan whose parts are missing. Resume, repair and update are all this one step."""
 
-from collections import Counter, defaultdict, deque
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 
-from mapper.engine.cluster import core_count, start_workers, worker_count
+from mapper.engine.backlog import Backlog
+from mapper.engine.cluster import Cluster
+from mapper.engine.inference import with_network
 from mapper.engine.job import Job
-from mapper.engine.plan import FileTask, Plan, SeamTask
-from mapper.engine.tasks import Receipt, decode_file, finish_seams
+from mapper.engine.plan import Plan
+from mapper.engine.scratch import require_scratch
+from mapper.engine.tasks import Decoding, Receipt, Step, run_steps
+from mapper.engine.tracker import Tracker
+from mapper.engine.workers import (
+    DEATH_ADVICE,
+    WORKER_BYTES,
+    Needs,
+    Workers,
+    WorkersDiedError,
+    core_count,
+    worker_count,
+)
+from mapper.errors import IncompleteError
+from mapper.grid import MM_PER_M
 from mapper.lidar.archive import Findings
-from mapper.progress import Listener, Stage
+from mapper.progress import Stage
 
 # A full-size network makes a point cost some tens of times what decoding does, and a worker hold its weights.
 _NETWORK_COST, _NETWORK_WORKER_BYTES = 20, 2 << 30
+# So many failures in a row are not the fault of single files.
+_MOST_IN_A_ROW = 10
+_KEEP_EVERY_S = 10
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -20,93 +41,128 @@ class Effort:
     """What one call of a command did, as opposed to what its product holds."""
 
     workers: int = 0
+    device: str = "cpu"
     tasks: int = 0
+    batches: int = 0
     points_decoded: int = 0
 
 
-class _Queue:
-    """The missing tasks. A seam task goes first once its strips exist, so that scratch stays small."""
+class Round:
+    """One plan, carried out as far as it holds."""
 
-    def __init__(self, plan: Plan, job: Job) -> None:
-        self.finished = {part.name for part in job.parts.children()}
-        seams = [task for task in plan.seams if task.key not in self.finished]
-        self.readers = Counter(key for task in seams for key in task.strips)
-        self.unwritten = set(self.readers) - {strips.name for strips in job.strips.children()}
-        self.files = deque(t for t in plan.files if t.key not in self.finished or t.strips_key in self.unwritten)
-        self.seams_left = len(seams)
-        self.ready: deque[SeamTask] = deque()
-        self._waiting: defaultdict[str, list[SeamTask]] = defaultdict(list)
-        self._lacking: Counter[str] = Counter()
-        for task in seams:
-            for key in self.unwritten.intersection(task.strips):
-                self._waiting[key].append(task)
-                self._lacking[task.key] += 1
-            if not self._lacking[task.key]:
-                self.ready.append(task)
+    def __init__(self, plan: Plan, job: Job, tracker: Tracker, effort: Effort) -> None:
+        self._found = Findings()
+        self._plan, self._job, self._tracker, self._effort = plan, job, tracker, effort
+        parts = job.parts.names()
+        self._backlog = Backlog(plan, parts, job.strips.names())
+        self._files_left = len(self._backlog.files)
+        self._deaths: list[str] = []
+        self._in_a_row = 0
+        self._seams: Stage | None = None
+        tracker.plan(plan, parts)
 
-    def strips_written(self, key: str) -> None:
-        for task in self._waiting.pop(key, ()):
-            self._lacking[task.key] -= 1
-            if not self._lacking[task.key]:
-                self.ready.append(task)
+    def run(self, cluster: Cluster, needs: Needs, keep: Callable[[Findings], None]) -> Findings:
+        """`keep` is also given the findings, at times and at any end."""
+        backlog, effort = self._backlog, self._effort
+        if not backlog:
+            return self._found
+        points = sum(step.task.file.points for step in backlog.files)
+        workers, job = self._enlist(cluster, needs, points)
+        require_scratch(self._plan, job, backlog, workers.count)
+        shared, kept_at = workers.share(job), time.monotonic()
+        self._mapping = Stage(self._tracker, "Mapping", points, "points")
+        try:
+            while backlog or workers.running:
+                while backlog and workers.has_room:
+                    workers.submit(run_steps, shared, *backlog.take(workers.count))
+                    effort.batches += 1
+                self._tracker.workers = workers.count
+                effort.workers = max(effort.workers, workers.count)
+                self._collect(workers)
+                if self._found and time.monotonic() - kept_at > _KEEP_EVERY_S:
+                    keep(self._found)
+                    kept_at = time.monotonic()
+        finally:
+            keep(self._found)
+        if self._deaths:
+            raise IncompleteError("\n".join([*self._deaths[:_MOST_IN_A_ROW], "The same command resumes."]))
+        return self._found
 
-    def strips_used(self, task: SeamTask) -> list[str]:
-        """The strips that no task needs any more. Those around an unread file stay for when it is mended."""
-        if not task.unread:
-            self.readers.subtract(task.strips.keys())
-        return [key for key in task.strips if not self.readers[key]]
-
-
-def run_missing(
-    plan: Plan, job: Job, requested_workers: int | None, listener: Listener | None, effort: Effort, found: Findings
-) -> None:
-    """Adds to `effort` and `found` as it goes, so that an interruption loses neither."""
-    queue = _Queue(plan, job)
-    tasks = len(queue.files) + queue.seams_left
-    if not tasks:
-        return
-    points = sum(task.file.points for task in queue.files)
-    # One file that is held in memory is one long task, whatever small ones follow it.
-    parallel = tasks if any(task.claim.spills for task in queue.files) else len(queue.files) or tasks
-    if job.estimator and (network := job.estimator.model.card.network) and network.design.is_full_size:
-        count = worker_count(requested_workers, points * _NETWORK_COST, parallel, _NETWORK_WORKER_BYTES)
+    def _enlist(self, cluster: Cluster, needs: Needs, points: int) -> tuple[Workers, Job]:
+        backlog, job = self._backlog, self._job
+        tasks = len(backlog.files) + backlog.seams_left
+        # One file that is held in memory is one long task, whatever small ones follow it.
+        parallel = tasks if any(step.task.claim.spills for step in backlog.files) else len(backlog.files) or tasks
+        network = job.estimator and job.estimator.model.card.network
+        is_heavy = bool(network and network.design.is_full_size)
+        cost, worker_bytes = (_NETWORK_COST, _NETWORK_WORKER_BYTES) if is_heavy else (1, WORKER_BYTES)
+        count = worker_count(cluster.requested_workers, points * cost, parallel, worker_bytes)
+        if needs.device == "cuda" and count > 1 and not cluster.is_given and not find_spec("dask_cuda"):
+            _log.warning("One core feeds one GPU, since dask-cuda is missing. Install mapper's extra cuda12 or cuda13.")
+            count = 1
+        workers = cluster.enlist(count, needs)
         # With fewer files than cores, the network takes those that are left over.
-        job = replace(job, estimator=replace(job.estimator, cores=max(core_count(requested_workers) // count, 1)))
-    else:
-        count = worker_count(requested_workers, points, parallel)
-    effort.workers = max(effort.workers, count)
-    running: dict[Future[Receipt], FileTask | SeamTask] = {}
-    files_left = len(queue.files)
-    seams_stage = None
-    with start_workers(count, job) as workers:
-        files_stage = Stage(listener, "Mapping", points, "points")
-        while running or queue.ready or queue.files:
-            while len(running) < workers.count and (queue.ready or queue.files):
-                # The last files go before the seams, whose shorter tasks then even out the finish.
-                if queue.ready and not 0 < len(queue.files) <= 2 * workers.count:
-                    seam = queue.ready.popleft()
-                    running[workers.submit(finish_seams, seam)] = seam
-                else:
-                    file = queue.files.popleft()
-                    wants = file.strips_key in queue.unwritten, file.key not in queue.finished
-                    running[workers.submit(decode_file, file, *wants)] = file
-            if not files_left and not seams_stage:
-                seams_stage = Stage(listener, "Seams", queue.seams_left, "blocks")
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                task, receipt = running.pop(future), future.result()
-                effort.tasks += 1
-                if isinstance(task, FileTask):
-                    files_left -= 1
-                    effort.points_decoded += task.file.points
-                    files_stage.advance(task.file.points)
-                    found.add(receipt.findings)
-                    if receipt.findings.grounded:  # which changes every task of that survey
-                        queue.files.clear()
-                    elif not receipt.findings:
-                        queue.strips_written(task.strips_key)
-                else:
-                    queue.seams_left -= 1
-                    if seams_stage:
-                        seams_stage.advance()
-                    for key in [receipt.lost_strips] if receipt.lost_strips else queue.strips_used(task):
-                        (job.strips / key).remove()
+        cores = max(core_count(cluster.requested_workers) // count, 1) if is_heavy and not cluster.is_given else 1
+        device = "cpu" if cluster.is_given and not workers.gpu_list else needs.device or "cpu"
+        self._effort.device = "GPU workers" if workers.gpu_list else device
+        if network and cluster.is_given:
+            _log.info(f"The network runs on the cluster's {'GPU' if workers.gpu_list else 'CPU'} workers.")
+        return workers, with_network(job, workers, device, cores)
+
+    def _collect(self, workers: Workers) -> None:
+        if not (self._files_left or self._seams):
+            self._seams = Stage(self._tracker, "Seams", self._backlog.seams_left, "blocks")
+        try:
+            (steps, _), receipts = workers.collect()
+        except WorkersDiedError as error:
+            self._after_deaths(error.arguments[0])
+            return
+        for step, receipt in zip(steps, receipts, strict=True):
+            self._effort.tasks += 1
+            if isinstance(step, Decoding):
+                self._after_decoding(step, receipt)
+            elif receipt.lost_strips:
+                (self._job.strips / receipt.lost_strips).unlink()
+            else:
+                self._backlog.seams_done(step)
+                if self._seams:
+                    self._seams.advance()
+
+    def _after_decoding(self, step: Decoding, receipt: Receipt) -> None:
+        task, findings = step.task, receipt.findings
+        self._files_left -= 1
+        self._effort.points_decoded += task.file.points
+        self._found.add(findings)
+        if findings.grounded:  # which changes every task of that survey
+            self._backlog.files.clear()
+        elif not findings:
+            self._backlog.strips_written(task.strips_key)
+            if step.wants_part:
+                self._tracker.finish(task)
+        for fault in (*findings.faults.values(), *findings.node_faults.get(task.file.key, {}).values()):
+            self._tracker.fail(task.file.box_mm, fault)
+            _log.warning(fault)
+            if receipt.unreachable:
+                self._failed_again(fault)
+        self._in_a_row *= receipt.unreachable
+        self._mapping.advance(task.file.points)
+
+    def _after_deaths(self, steps: Sequence[Step]) -> None:
+        """The rest of the work goes on."""
+        if len(steps) > 1:
+            self._backlog.again.extend(steps)
+            return
+        if isinstance(step := steps[0], Decoding):
+            box_mm, what = step.task.file.box_mm, str(step.task.file.location)
+        else:
+            box_mm = self._job.grid.box_mm(step.block)
+            what = f"the cells at {box_mm.x0 // MM_PER_M} {box_mm.y0 // MM_PER_M}"
+        self._deaths.append(f"Workers died several times on {what}, {DEATH_ADVICE}")
+        self._tracker.fail(box_mm, self._deaths[-1])
+        _log.warning(self._deaths[-1])
+        self._failed_again(self._deaths[-1])
+
+    def _failed_again(self, message: str) -> None:
+        self._in_a_row += 1
+        if self._in_a_row == _MOST_IN_A_ROW:
+            raise IncompleteError(f"{_MOST_IN_A_ROW} tasks in a row failed. {message} The same command resumes.")

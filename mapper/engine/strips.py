@@ -5,6 +5,7 @@ records for one block, counted from the corner of that block's region.
 """
 
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -14,11 +15,13 @@ import numpy as np
 from mapper.engine.job import Job
 from mapper.engine.plan import FileTask, SeamTask
 from mapper.grid import Box
-from mapper.lidar.points import POINT, Points
+from mapper.lidar.points import POINT, Points, Records
 
 # With more blocks than this in reach, halving a batch is cheaper than filtering it for each.
 _FEW_BLOCKS = 4
 _KEPT_REGIONS = 128
+# Reading a member from an object store takes a request, so points are gathered first.
+_GATHERED_POINTS = 1_500_000
 
 
 class LostStripsError(Exception):
@@ -37,9 +40,21 @@ class StripWriter:
         # Consecutive batches mostly meet the same blocks.
         self._around = lru_cache(_KEPT_REGIONS)(region)
         self._seams = lru_cache(_KEPT_REGIONS)(lambda block: region(task.seams_in(block)))
+        self._gathered: defaultdict[Box, list[Records]] = defaultdict(list)
+        self._count = 0
 
     def add(self, points: Points) -> None:
         self._route(points, self._blocks)
+        if self._count > _GATHERED_POINTS:
+            self.flush()
+
+    def flush(self) -> None:
+        for block, pieces in self._gathered.items():
+            with self._archive.open(f"{_prefix(block)}{len(self._archive.filelist)}", "w") as member:
+                for records in pieces:
+                    member.write(records.view(np.uint8).data)
+        self._gathered.clear()
+        self._count = 0
 
     def _route(self, points: Points, blocks: Sequence[Box]) -> None:
         blocks = [block for block in blocks if len(points) and self._reach_mm[block].meets(points.box_mm)]
@@ -51,14 +66,15 @@ class StripWriter:
             return
         for block in blocks:
             if strip := self._seams(block).select(points):
-                name = f"{_prefix(block)}{len(self._archive.filelist)}"
-                self._archive.writestr(name, strip.records.view(np.uint8).data)
+                self._gathered[block].append(strip.records)
+                self._count += len(strip)
 
 
 @contextmanager
 def write_strips(job: Job, task: FileTask) -> Iterator[StripWriter]:
-    with (job.strips / task.strips_key).create() as stream, zipfile.ZipFile(stream, "w") as archive:
-        yield StripWriter(archive, job, task)
+    with (job.strips / task.strips_key).create(durable=False) as stream, zipfile.ZipFile(stream, "w") as archive:
+        yield (writer := StripWriter(archive, job, task))
+        writer.flush()
 
 
 def read_strips(job: Job, task: SeamTask) -> Iterator[Points]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mapper.engine.cell_values import map_cells
 from mapper.engine.job import Job
@@ -25,6 +26,24 @@ class Receipt:
 
     findings: Findings = field(default_factory=Findings)
     lost_strips: str | None = None
+    unreachable: bool = False
+    """Whether its file's server gave no answer."""
+
+
+class Decoding(NamedTuple):
+    task: FileTask
+    wants_strips: bool
+    wants_part: bool
+
+
+Step = Decoding | SeamTask
+
+
+def run_steps(job: Job, steps: Sequence[Step], used_strips: Sequence[str]) -> list[Receipt]:
+    """Several tasks that cost the scheduler one. Each stores its own part, so a fault loses only the one under way."""
+    for key in used_strips:
+        (job.strips / key).unlink()
+    return [decode_file(job, *step) if isinstance(step, Decoding) else finish_seams(job, step) for step in steps]
 
 
 class _FalsePlanError(Exception):
@@ -55,7 +74,7 @@ def decode_file(job: Job, task: FileTask, wants_strips: bool, wants_part: bool) 
     except _FalsePlanError as error:
         return Receipt(error.args[0])
     except UnreadableError as error:
-        return Receipt(Findings.of_fault(tile, error))
+        return Receipt(Findings.of_fault(tile, error), unreachable=isinstance(error.__cause__, ConnectionError))
     if holds:
         own = CellSet(task.claim.cells, ~task.seams_in(task.claim.cells).mask)
         _finish(job, task.key, own, lambda: held, [tile.survey], seen.counts)

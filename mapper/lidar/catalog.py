@@ -2,10 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 from mapper import crs
 from mapper.errors import InputError, listing
@@ -23,10 +24,18 @@ from mapper.storage import Location, digest
 MOST_FILES = 2_000_000
 # Fewer local files are read faster than a cache.
 _CACHED_FILES = 200
-_WAITING_THREADS = 16
+_WAITING_THREADS, _FILES_A_TASK = 16, 200
 # Each file system has its own word for when the content last changed.
 _CHANGE_KEYS = ("mtime", "ETag", "Last-Modified", "LastModified", "created")
 _log = logging.getLogger(__name__)
+
+_Described = tuple[str, str, Header]
+"""A file's stamp in the cache, its fingerprint, and its header."""
+_Group = dict[int, tuple[Found, str]]
+Spread = Callable[
+    [Callable[[_Group], dict[int, _Described]], Sequence[_Group], Location], Iterable[dict[int, _Described]]
+]
+"""Has other machines, which must find the given file, call a function on each group. Results come in any order."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -47,7 +56,9 @@ class Source:
         return self.doubt == NO_CRS
 
 
-def read_catalog(names: Iterable[Named], source_crs: str | None, listener: Listener | None = None) -> list[Source]:
+def read_catalog(
+    names: Iterable[Named], source_crs: str | None, listener: Listener | None = None, spread: Spread | None = None
+) -> list[Source]:
     """Each file once, however many of the names lead to it. Faults and doubts are recorded, and not raised."""
     if source_crs is not None:
         crs.require(source_crs, "--source-crs")
@@ -65,7 +76,7 @@ def read_catalog(names: Iterable[Named], source_crs: str | None, listener: Liste
     files = [found[path] for path in sorted(found)]
     filters_of = cache(lambda pipeline: read_filters(Location.of(pipeline)) if pipeline else "")
     filters = [filters_of(file.named.delivery.pipeline) for file in files]
-    described = _describe_all(files, filters, listener)
+    described = _describe_all(files, filters, listener, spread)
     return [
         with_crs(Source(file.location, fingerprint, header, file.named, own), source_crs)
         for file, own, (fingerprint, header) in zip(files, filters, described, strict=True)
@@ -85,31 +96,61 @@ def with_crs(source: Source, source_crs: str | None) -> Source:
 
 
 def _describe_all(
-    files: Sequence[Found], filters: Sequence[str], listener: Listener | None
+    files: Sequence[Found], filters: Sequence[str], listener: Listener | None, spread: Spread | None
 ) -> list[tuple[str, Header]]:
-    waits = any(not file.location.is_local or file.location.suffix in PDAL_SUFFIXES for file in files)
-    known = HeaderCache([file.location for file in files]) if waits or len(files) >= _CACHED_FILES else None
-
-    def describe(file: Found, own_filters: str) -> tuple[str, str, Header]:
-        place = file.location
-        try:
-            with naming_faults(place):
-                info = file.info or place.ask(place.fs.info)
-            changes = [info[key] for key in _CHANGE_KEYS if info.get(key)]
-            identity = f"{place if changes else place.path} {info['size']} {own_filters}"
-            # The time of the last change to the file's inode also shows a repair that kept its date.
-            stamp = digest(f"{place.path} {identity} {changes}")
-            header = (known and changes and known.get(stamp)) or _read_header(place, own_filters)
-        except UnreadableError as error:
-            return "", digest(place.path), Header(fault=str(error))
-        return stamp, digest(f"{identity} {changes[:1]} {header[2:7]}"), header
-
+    known = HeaderCache([file.location for file in files]) if _waits(files) or len(files) >= _CACHED_FILES else None
     stage = Stage(listener if known else None, "Reading headers", len(files), "files")
-    with ThreadPoolExecutor(_WAITING_THREADS) as pool:
-        described = list(stage.counting((pool.map if waits else map)(describe, files, filters)))
+    described: dict[int, _Described] = {}
+    unknown = []
+    for number, (file, own) in enumerate(zip(files, filters, strict=True)):
+        if file.info and known and known.get(_identify(file.location, file.info, own)[0]):
+            described[number] = _describe(file, own, known)
+        else:
+            unknown.append((number, (file, own)))
+    if described:
+        stage.advance(len(described))
+    groups = [dict(unknown[first : first + _FILES_A_TASK]) for first in range(0, len(unknown), _FILES_A_TASK)]
+    # A request to a server costs milliseconds of CPU, which for a country is many minutes in one process.
+    if spread and len(groups) > 1 and (sample := next((f.location for f in files if f.location.exists()), None)):
+        results = spread(_describe_group, groups, sample)
+    else:
+        results = (_describe_group(group, known) for group in groups)
+    for some in results:
+        described |= some
+        stage.advance(len(some))
     if known:
-        known.keep({stamp: header for stamp, _, header in described})
-    return [(fingerprint, header) for _, fingerprint, header in described]
+        known.keep({stamp: header for stamp, _, header in described.values()})
+    return [described[number][1:] for number in range(len(files))]
+
+
+def _waits(files: Iterable[Found]) -> bool:
+    return any(not file.location.is_local or file.location.suffix in PDAL_SUFFIXES for file in files)
+
+
+def _describe_group(group: _Group, known: HeaderCache | None = None) -> dict[int, _Described]:
+    files, filters = zip(*group.values(), strict=True)
+    with ThreadPoolExecutor(_WAITING_THREADS) as pool:
+        described = (pool.map if _waits(files) else map)(partial(_describe, known=known), files, filters)
+        return dict(zip(group, described, strict=True))
+
+
+def _identify(place: Location, info: dict[str, Any], filters: str) -> tuple[str, str]:
+    """The stamp, which is empty if a change would not show, and the start of the fingerprint."""
+    changes = [info[key] for key in _CHANGE_KEYS if info.get(key)]
+    identity = f"{place if changes else place.path} {info['size']} {filters}"
+    # The time of the last change to the file's inode also shows a repair that kept its date.
+    return digest(f"{place.path} {identity} {changes}") if changes else "", f"{identity} {changes[:1]}"
+
+
+def _describe(file: Found, filters: str, known: HeaderCache | None) -> _Described:
+    place = file.location
+    try:
+        with naming_faults(place):
+            stamp, identity = _identify(place, file.info or place.ask(place.fs.info), filters)
+        header = (known and stamp and known.get(stamp)) or _read_header(place, filters)
+    except UnreadableError as error:
+        return "", digest(place.path), Header(fault=str(error))
+    return stamp, digest(f"{identity} {header[2:7]}"), header
 
 
 def _read_header(file: Location, filters: str) -> Header:

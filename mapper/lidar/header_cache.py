@@ -40,7 +40,7 @@ class HeaderCache:
 
     def keep(self, headers: dict[str, Header]) -> None:
         """Replace its content. Faults are left out, since they may pass."""
-        sound = {stamp: header for stamp, header in headers.items() if not header.fault}
+        sound = {stamp: header for stamp, header in headers.items() if stamp and not header.fault}
         if sound.keys() - self._headers.keys():
             numbers: dict[CrsRecords, int] = {}
             rows = {stamp: [*h[:-2], numbers.setdefault(h.records, len(numbers))] for stamp, h in sound.items()}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mapper.errors import InputError
 from mapper.lidar.delivery import Delivery
-from mapper.storage import Location
+from mapper.storage import BULK_REQUESTS, Location
 
 LAS_SUFFIXES = (".las", ".laz")
 EPT_NAME = "ept.json"
@@ -44,7 +44,6 @@ class Found(NamedTuple):
 
 def find(named: Named) -> list[Found]:
     place, info = named.location, None
-    place.fs.invalidate_cache()  # an object store's listing may be from before a file was mended
     try:
         # Asking a web server whether an address is a folder downloads it.
         if not (place.suffix in _FILE_SUFFIXES and (place.is_web or named.listed)):
@@ -56,7 +55,7 @@ def find(named: Named) -> list[Found]:
     if info and (info["type"] == "directory" or (place.is_web and info.get("mimetype") == "text/html")):
         files = list(_walk(place.resolve(), set()))
     elif not info and glob.has_magic(str(place)) and not (place.is_local and place.exists()):
-        matches = place.ask(place.fs.glob, detail=True).values()
+        matches = place.ask(place.fs.glob, detail=True, requests=BULK_REQUESTS).values()
         files = [file for match in matches for file in _visit(place, match, set(), LAS_SUFFIXES + PDAL_SUFFIXES)]
     elif not (info or place.is_web or named.listed):
         raise InputError(f"{place} does not exist. Check the path.")
@@ -77,7 +76,7 @@ def _walk(folder: Location, seen: set[str]) -> Iterator[tuple[Location, dict[str
     if folder.path in seen:
         return
     seen.add(folder.path)
-    entries = folder.ask(folder.fs.ls, detail=True)
+    entries = folder.ask(folder.fs.ls, detail=True, requests=BULK_REQUESTS)
     if trees := [entry for entry in entries if entry["name"].endswith(f"/{EPT_NAME}")]:
         yield Location(folder.fs, trees[0]["name"]).resolve(), None
         return

@@ -4,7 +4,7 @@ import hashlib
 import io
 import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from mapper.cells.cutouts import Cutout
 from mapper.cells.measurements import Measurements
 from mapper.errors import InputError
 from mapper.models.kinds import KINDS
 from mapper.models.network.card import NetworkCard
+from mapper.models.network.voxels import Run
 from mapper.models.prediction import Prediction
 from mapper.models.sites import SiteMap, Sites, geocentric_m, same_place_m
 from mapper.models.target import TargetModel
@@ -78,7 +78,9 @@ class Model:
     parts: dict[str, TargetModel]
     """By target, in the card's order."""
     folder: Location | None = None
-    """Where it was loaded from. Weights are large, so each worker reads them there."""
+    """Where it was loaded from. Weights are large, and stay there until they are needed."""
+    weights: bytes | None = None
+    """For a process that cannot read the folder."""
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -101,12 +103,12 @@ class Model:
         return sites if self.has_site_effects else replace(sites, near_plots={})
 
     def predict(self, footprints: Measurements, sites: NDArray[np.int64], seed: int) -> dict[str, Prediction]:
-        """See `Draws.predict`. A network's footprints come from `network_on`."""
+        """See `Draws.predict`. A network's footprints come from its card's `estimate`."""
         return {t: part.predict(footprints, number, sites, seed) for number, (t, part) in enumerate(self.parts.items())}
 
     def read_weights(self) -> bytes | None:
-        if not (self.card.network and self.folder):
-            return None
+        if self.weights or not (self.card.network and self.folder):
+            return self.weights
         data = (self.folder / _WEIGHTS).read_bytes() if (self.folder / _WEIGHTS).exists() else b""
         if hashlib.sha256(data).hexdigest() != self.card.network.weights_sha256:
             raise _damaged(self.folder)
@@ -121,13 +123,12 @@ class Model:
         except RuntimeError as error:
             raise _damaged(self.folder) from error
 
-    def network_on(self, device: str, cores: int) -> Callable[[Iterable[Cutout]], Measurements]:
-        """Load the network, as a function from cutouts to footprints that hold its estimates."""
-        from mapper.models.network.runner import Runner, process_device
+    def network_on(self, device: str, cores: int) -> Run:
+        import torch
 
-        assert self.card.network
-        runner = Runner(self.load_network(), process_device(device))
-        return partial(self.card.network.estimate, run=partial(runner.run_on_cores, cores=cores))
+        from mapper.models.network.runner import Runner
+
+        return partial(Runner(self.load_network(), torch.device(device)).run_on_cores, cores=cores)
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return {key: array for target, part in self.parts.items() for key, array in part.arrays(target).items()}

@@ -29,13 +29,14 @@ _SPARSE_BELOW = 0.1
 Blocks = Iterable[tuple[Box, NDArray[Any]]]
 
 
-def write_cog(location: Location, raster: Raster, layer: Layer, blocks: Blocks, cells: int) -> None:
+def write_cog(location: Location, raster: Raster, layer: Layer, blocks: Blocks, cells: int, threads: int = 1) -> None:
     """`blocks` holds boxes of stored columns and rows, `cells` in all, with their values. Others get the fill value."""
     # A tile holds every band, so tiles of many bands are smaller.
     tile = 128 if layer.bands else 256
-    location.fs.makedirs(location.parent.path, exist_ok=True)
+    location.parent.make_folder()
     scratch = location.parent.path if location.is_local else None
-    with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), tempfile.TemporaryDirectory(dir=scratch) as folder:
+    gdal = rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_NUM_THREADS=threads)
+    with gdal, tempfile.TemporaryDirectory(dir=scratch) as folder:
         levels: list[Path] = []
         size = Box(0, 0, raster.cells.width, raster.cells.height)
         while True:

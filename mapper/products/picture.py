@@ -1,9 +1,10 @@
-"""Pictures: a map beside the simulated truth, and an archive."""
+"""Pictures: a map beside the simulated truth, an archive, and the progress of a run."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
@@ -68,5 +69,20 @@ def draw_overview(file: Location, overview: Overview, survey_names: Sequence[str
             bar.set_ticks(
                 range(surveys)[:: -(-surveys // 12)], labels=survey_names[:: -(-surveys // 12)], parse_math=False
             )
+    with file.create() as stream:
+        figure.savefig(stream, format="png", dpi=100)
+
+
+def draw_progress(file: Location, marks: NDArray[np.int64], limits_m: Sequence[float], names: Sequence[str]) -> None:
+    """`marks` is (row, column) with north up, and indexes `names`. The limits are west, east, south and north."""
+    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    axes = figure.subplots()
+    colours = ListedColormap(["white", "lightgrey", "gold", "seagreen", "crimson"])
+    west, east, south, north = (edge / 1000 for edge in limits_m)
+    limits = west, east, south, north
+    image = axes.imshow(marks, colours, vmin=-0.5, vmax=len(names) - 0.5, extent=limits, interpolation="none")
+    axes.set(title="Progress of the files", xlabel="km east", ylabel="km north")
+    axes.ticklabel_format(useOffset=False)
+    figure.colorbar(image, shrink=0.5).set_ticks(range(len(names)), labels=names)
     with file.create() as stream:
         figure.savefig(stream, format="png", dpi=100)

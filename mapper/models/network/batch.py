@@ -1,6 +1,6 @@
 """Voxelised footprints together on one device, and which voxels neighbour which."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -10,13 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mapper.models.network.voxels import KEY_BITS, Voxels
+from mapper.models.network.voxels import KEY_BITS, PAD, Voxels, grouped
 
-# Empty voxels around each footprint in an index grid: the reach of the widest window.
-_PAD = 3
 _FIELD = (1 << KEY_BITS) - 1
-# A layer of the index grid counts as this many voxels, which bounds the memory of tall, sparse footprints.
-_LAYER_VOXELS = 16
 
 
 @dataclass(frozen=True)
@@ -39,9 +35,9 @@ class Level:
 
     def __init__(self, keys: Sequence[NDArray[np.int32]], side: int, device: torch.device) -> None:
         self.counts = [len(part) for part in keys]
-        self._side = side + _PAD
+        self._side = side + PAD
         # The footprints are stacked into one tall grid.
-        layers = np.cumsum([_PAD + 1, *(int(part[-1] >> 2 * KEY_BITS) + 1 + _PAD for part in keys)])
+        layers = np.cumsum([PAD + 1, *(int(part[-1] >> 2 * KEY_BITS) + 1 + PAD for part in keys)])
         self._grid_size = int(layers[-1] + 1) * self._side**2
         self._corners = _upload([layers[:-1].astype(np.int32) * self._side**2], device)
         self._keys = _upload(keys, device)
@@ -95,21 +91,6 @@ class Batch:
         if most_voxels is None or len(self.footprints) == 1:
             return iter([self])
         return (Batch(group, self.device) for group in grouped(self.footprints, most_voxels))
-
-
-def grouped(footprints: Iterable[Voxels], most_voxels: int) -> Iterator[list[Voxels]]:
-    """Consecutive footprints, as many as stay within the limit and at least one."""
-    group: list[Voxels] = []
-    total = 0
-    for voxels in footprints:
-        size = max(len(voxels.features), _LAYER_VOXELS * (int(voxels.keys[0][-1] >> 2 * KEY_BITS) + 2 * _PAD))
-        if group and total + size > most_voxels:
-            yield group
-            group, total = [], 0
-        group.append(voxels)
-        total += size
-    if group:
-        yield group
 
 
 def _upload(parts: Sequence[NDArray[Any]], device: torch.device) -> Tensor:

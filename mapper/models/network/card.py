@@ -1,7 +1,7 @@
 """What a model records of its network, and how that network's outputs become estimates and flags."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from mapper.cells.measurements import Measurements
 from mapper.models.calibration import LEAST_ESTIMATE
 from mapper.models.network.designs import Design
 from mapper.models.network.samples import Footprint, Sample, take_sample
-from mapper.models.network.voxels import Voxels, voxelise
+from mapper.models.network.voxels import Run, Voxels, voxelise
 from mapper.quality import FULL_COVERAGE, Quality
 
 # A footprint is flagged beyond these shares of the tallest plot, the lowest canopy and the fewest points.
@@ -56,9 +56,7 @@ class NetworkCard(BaseModel):
     """None for imported weights, whose plots are unknown."""
     weights_sha256: str = ""
 
-    def estimate(
-        self, cutouts: Iterable[Cutout], run: Callable[[Iterable[Voxels]], NDArray[np.float32]]
-    ) -> Measurements:
+    def estimate(self, cutouts: Iterable[Cutout], run: Run) -> Measurements:
         """Footprints with `estimates` and no variables. Bare and empty ones skip the network."""
         rows: list[tuple[float, float, int, bool]] = []
 

@@ -16,13 +16,18 @@ def require_torch() -> None:
         )
 
 
-def choose_device(wanted: str, *, for_network: bool) -> str:
-    """`cpu` or `cuda`. Says which."""
+def check_device(wanted: str, *, for_network: bool) -> str:
     if (wanted := wanted.lower()) not in DEVICES:
         raise InputError(f"--device cannot be {wanted!r}. {choices(wanted, DEVICES)}")
+    if wanted == "cuda" and not for_network:
+        raise InputError("Only networks run on a GPU, and this model is not one. Leave out --device cuda.")
+    return wanted
+
+
+def choose_device(wanted: str, *, for_network: bool) -> str:
+    """`cpu` or `cuda`, for this process. Says which."""
+    wanted = check_device(wanted, for_network=for_network)
     if not for_network:
-        if wanted == "cuda":
-            raise InputError("Only networks run on a GPU, and this model is not one. Leave out --device cuda.")
         return "cpu"
     require_torch()
     obstacle = "" if wanted == "cpu" else _obstacle_to_cuda()

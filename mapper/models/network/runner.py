@@ -1,8 +1,6 @@
 """Run a trained network over a stream of footprints, in batches, on the fastest kernels of a device."""
 
 import copy
-import multiprocessing
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,22 +14,15 @@ from torch import Tensor
 
 from mapper.errors import IncompleteError
 from mapper.models.network.architecture import Network
-from mapper.models.network.batch import Batch, grouped
+from mapper.models.network.batch import Batch
 from mapper.models.network.kernels import Kernels
 from mapper.models.network.kernels.plain import PlainKernels
-from mapper.models.network.voxels import Voxels
+from mapper.models.network.voxels import Voxels, grouped
 
 # In deviations of the target. float16 stays well within it, and a faulty kernel does not.
 _LARGEST_MISMATCH = 0.02
 # The host prepares a batch while the device works on those before it.
 _BATCHES_IN_FLIGHT = 2
-
-
-def process_device(kind: str) -> torch.device:
-    """`cpu` or `cuda`. Worker processes spread over the GPUs by their process ids."""
-    if kind == "cuda":
-        torch.cuda.set_device(os.getpid() % torch.cuda.device_count() if multiprocessing.parent_process() else 0)
-    return torch.device(kind)
 
 
 def fastest_kernels(device: torch.device) -> Kernels:
@@ -84,7 +75,7 @@ class Runner:
                 except torch.OutOfMemoryError as error:
                     if len(group) == 1:
                         raise IncompleteError(
-                            "The GPU ran out of memory on a single footprint. Use fewer --workers, or --device cpu."
+                            "The GPU ran out of memory on a single footprint. Free its memory, or use --device cpu."
                         ) from error
                     self._batch_voxels //= 2
                     waiting.extendleft([group[len(group) // 2 :], group[: len(group) // 2]])

@@ -16,13 +16,13 @@ from torch.nn import functional
 from mapper.errors import ConvergenceError
 from mapper.models.network.architecture import Network
 from mapper.models.network.augmentation import augmented
-from mapper.models.network.batch import Batch, grouped
+from mapper.models.network.batch import Batch
 from mapper.models.network.checkpoints import Checkpoint, prefixed, under
 from mapper.models.network.kernels.plain import PlainKernels
 from mapper.models.network.memory import within_memory
 from mapper.models.network.optimiser import AdaBelief, cosine_share
 from mapper.models.network.samples import Footprint, Sample
-from mapper.models.network.voxels import voxelise
+from mapper.models.network.voxels import grouped, voxelise
 from mapper.models.network.weights import State
 from mapper.progress import Stage
 

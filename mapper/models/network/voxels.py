@@ -1,6 +1,7 @@
 """Voxelise a sample, at every resolution that a network uses."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
 
@@ -14,10 +15,14 @@ from mapper.models.network.samples import LEAST_COVERAGE, Footprint
 # A voxel's key is z << 16 | y << 8 | x, so that sorted keys run from the ground up.
 KEY_BITS = 8
 Z_UNIT_M = 40.0
+# Empty voxels around each footprint in an index grid: the reach of the widest window.
+PAD = 3
 
 _HALVED_KEY = 0x3FFF7F7F
 _FEATURES = get_args(Feature)
 _ROW_BITS = 24
+# A layer of the index grid counts as this many voxels, which bounds the memory of tall, sparse footprints.
+_LAYER_VOXELS = 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,25 @@ class Voxels:
     """(voxels of level 0, features)"""
     gain: float
     """What turns a sum over the scanned part of the footprint into one over all of it."""
+
+
+Run = Callable[[Iterable[Voxels]], NDArray[np.float32]]
+"""A network, from footprints to (footprints, targets)."""
+
+
+def grouped(footprints: Iterable[Voxels], most_voxels: int) -> Iterator[list[Voxels]]:
+    """Consecutive footprints, as many as stay within the limit and at least one."""
+    group: list[Voxels] = []
+    total = 0
+    for voxels in footprints:
+        size = max(len(voxels.features), _LAYER_VOXELS * (int(voxels.keys[0][-1] >> 2 * KEY_BITS) + 2 * PAD))
+        if group and total + size > most_voxels:
+            yield group
+            group, total = [], 0
+        group.append(voxels)
+        total += size
+    if group:
+        yield group
 
 
 def voxelise(

@@ -1,0 +1,113 @@
+"""Hand tasks to a Dask cluster, whose workers may join and leave."""
+
+import hashlib
+import pickle
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache, partial
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from distributed import Client, KilledWorker, Worker, get_worker
+from distributed.utils import sync
+
+from mapper.engine.dask.roster import Roster
+from mapper.engine.workers import Needs, Shared, Workers, WorkersDiedError
+from mapper.errors import IncompleteError
+
+T = TypeVar("T")
+_KEPT_VALUES = 4
+_CHECK_EVERY_S = 1
+_thread = threading.local()
+
+
+class DaskWorkers(Workers):
+    def __init__(self, client: Client, needs: Needs, wait_s: float) -> None:
+        super().__init__()
+        self._client, self._roster = client, Roster(client, needs, wait_s)
+        self._executor = client.get_executor(pure=False, resources={self._roster.label: 1})
+        self._finished: SimpleQueue[tuple[tuple[Any, ...], Future[bytes]]] = SimpleQueue()
+        self._shared = {self._roster.label}
+
+    def start(self) -> None:
+        self._roster.start()
+
+    def close(self) -> None:
+        self._roster.stop()
+        if self._client.status == "running":
+            with suppress(OSError):
+                self._executor.shutdown(wait=False)
+                for name in self._shared:
+                    self._client.set_metadata(name, None)
+
+    @property
+    def count(self) -> int:
+        return max(len(self._roster.cpus), 1)
+
+    @property
+    def has_room(self) -> bool:
+        # A few tasks wait, which hides the scheduler's delay and tells an adaptive cluster to grow.
+        return self.running <= self.count + self.count // 8
+
+    @property
+    def gpu_list(self) -> str | None:
+        return self._roster.label if self._roster.routes else None
+
+    def share(self, value: T) -> Shared[T]:
+        """The scheduler keeps it by its hash. As the result of a task, it would be dropped and sent again."""
+        data = pickle.dumps(value)
+        name = f"mapper-{hashlib.sha256(data).hexdigest()}"
+        if name not in self._shared:
+            self._shared.add(name)
+            self._client.set_metadata(name, data)
+        return partial(_fetch, name)
+
+    def submit(self, function: Callable[..., object], shared: Shared[Any], *arguments: object) -> None:
+        self._roster.check()
+        # As bytes, so that the scheduler neither searches a task for dependencies nor loads what it imports.
+        future = self._executor.submit(_mapper_task, pickle.dumps((function, shared, arguments)))
+        future.add_done_callback(lambda done: self._finished.put((arguments, done)))
+        self.running += 1
+
+    def collect(self) -> tuple[tuple[Any, ...], Any]:
+        while True:
+            try:
+                arguments, future = self._finished.get(timeout=_CHECK_EVERY_S)
+                break
+            except Empty:
+                self._roster.check()
+        self.running -= 1
+        if future.cancelled():
+            raise IncompleteError("The scheduler was lost, or cancelled the work. The same command resumes.")
+        if isinstance(future.exception(), KilledWorker):
+            raise WorkersDiedError(arguments)
+        return arguments, pickle.loads(future.result())
+
+
+def _mapper_task(task: bytes) -> bytes:
+    function, shared, arguments = pickle.loads(task)
+    return pickle.dumps(function(shared(), *arguments))
+
+
+def own_worker() -> Worker:
+    return getattr(_thread, "worker", None) or get_worker()
+
+
+def threads_of(worker: Worker, count: int) -> ThreadPoolExecutor:
+    """In which `own_worker` works, as it does in a task."""
+    return ThreadPoolExecutor(count, initializer=setattr, initargs=(_thread, "worker", worker))
+
+
+def ask_scheduler(name: str) -> Any:
+    """From a task: what its client has left under this name."""
+    worker = own_worker()
+    if (value := sync(worker.loop, worker.scheduler.get_metadata, keys=[name], default=None)) is None:
+        raise IncompleteError("The run has ended.")
+    return value
+
+
+@lru_cache(_KEPT_VALUES)
+def _fetch(name: str) -> Any:
+    return pickle.loads(ask_scheduler(name))
