@@ -6,8 +6,8 @@ from collections.abc import Set
 from mapper.engine.plan import Plan, SeamTask
 from mapper.engine.tasks import Decoding, Step
 
-MOST_FILES = 4
-_MOST_SEAMS, _MOST_POINTS = 16, 64_000_000
+MOST_FILES, MOST_SEAMS = 4, 16
+_MOST_POINTS = 64_000_000
 # Batches shrink until each worker has this many ahead of it, which bounds scratch and evens out the finish.
 _FILE_BATCHES, _SEAM_BATCHES = 64, 4
 
@@ -52,9 +52,9 @@ class Backlog:
         steps: list[Step] = []
         # The last files go before the seams, whose shorter tasks then even out the finish.
         if not 0 < len(self.files) <= 2 * workers:
-            most = _MOST_SEAMS if self.files else min(self.seams_left // (_SEAM_BATCHES * workers) + 1, _MOST_SEAMS)
+            most = MOST_SEAMS if self.files else min(self.seams_left // (_SEAM_BATCHES * workers) + 1, MOST_SEAMS)
             steps += (self._ready.popleft() for _ in range(min(most, len(self._ready))))
-        if len(steps) < _MOST_SEAMS or not self._ready:
+        if len(steps) < MOST_SEAMS or not self._ready:
             points = 0
             for _ in range(files_in_batch(len(self.files), workers)):
                 if self.files and points < _MOST_POINTS:
