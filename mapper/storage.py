@@ -113,6 +113,13 @@ class Location:
     def exists(self) -> bool:
         return self.ask(self.fs.exists)
 
+    def holds_data(self) -> bool:
+        """As `exists`, but not of an emptied folder, which some object stores go on listing."""
+        if self.is_local:
+            return self.exists()
+        found = self.ask(self.fs.find, detail=True, requests=BULK_REQUESTS)
+        return any(entry["type"] == "file" for entry in found.values())
+
     def is_folder(self) -> bool:
         return self.fs.isdir(self.path)
 

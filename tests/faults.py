@@ -65,8 +65,9 @@ class Trials:
 
     def _start(self, fault, output):
         """Returns once the run has claimed its output."""
-        where = ["--workers", 2] if fault in LOCAL else ["--scheduler", self.group.address]
-        impatient = {"MAPPER_RETRIES": "0", "MAPPER_TIMEOUT_S": "1"} if fault == "S3 stays away" else {}
+        # Only workers that the command starts inherit this.
+        impatient = {"MAPPER_RETRIES": "0", "MAPPER_TIMEOUT_S": "5"} if fault == "S3 stays away" else {}
+        where = ["--workers", 2, "--wait", 20] if fault in LOCAL or impatient else ["--scheduler", self.group.address]
         client = self.group.mapper("metrics", self._lidar(fault), "-o", output, *where, environment=impatient)
         while client.poll() is None and not (output / ".mapper/pending.json").exists():
             time.sleep(0.02)
@@ -110,7 +111,7 @@ class Trials:
             time.sleep(moment_s)
             before = _stamps(output)
             self._disturb(fault, client, output, rng, afterwards)
-            status, said = client.wait(300), client.log.read_text()
+            status, said = client.wait(120), client.log.read_text()
             assert "Traceback" not in said, said
             assert status == 0 or fault not in ("worker killed", "S3 drops out", "S3 answers 503"), said
             self._check_honest(output, status)

@@ -76,10 +76,18 @@ def test_a_local_cluster_listens_on_loopback_only_and_leaves_no_worker():
     assert not any(process.is_running() for process in spawned)
 
 
+def test_an_error_with_a_very_deep_traceback_reaches_the_client():
+    with Cluster() as cluster:
+        workers = cluster.enlist(2, Needs())
+        with pytest.raises(RecursionError, match="On a worker"):
+            list(workers.map(eval, workers.share("(lambda f: f(f))(lambda f: f(f))"), [{}]))
+
+
 def test_a_file_that_keeps_killing_workers_fails_alone(tiles, whole, group, tmp_path):
     poison = (
-        "import os, mapper.engine.tasks as t; read = t.read_points\n"
-        f"t.read_points = lambda tile, *a: os._exit(1) if tile.location.name == {tiles[3].name!r} else read(tile, *a)"
+        "import os, mapper.engine.tasks as t\n"
+        "t.read_points = lambda tile, *a, read=t.read_points: "
+        f"os._exit(1) if tile.location.name == {tiles[3].name!r} else read(tile, *a)"
     )
     group.scheduler()
     group.worker("--preload", poison)

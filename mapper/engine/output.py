@@ -44,7 +44,7 @@ class Output:
             if _OWN_NAME.fullmatch(name)
         }
         for name in names:
-            if name not in self._owned and (self._folder / name).exists():
+            if name not in self._owned and (self._folder / name).holds_data():
                 raise _foreign(self._folder / name)
         paths = [str(file.location) for file in files]
         resumes = pending is not None and pending["recipe"] == job.recipe
@@ -77,7 +77,7 @@ class Output:
             not self._afresh
             and self.finished is not None
             and self.finished["inputs"] == self._inputs
-            and all((self._folder / name).exists() for name in self._names)
+            and all((self._folder / name).holds_data() for name in self._names)
         )
         if is_current and self._was_finishing:
             self._tidy()

@@ -19,7 +19,7 @@ from distributed.protocol.serialize import to_serialize
 from distributed.utils import sync
 from numpy.typing import NDArray
 
-from mapper.engine.dask.workers import ask_scheduler, own_worker, threads_of
+from mapper.engine.dask.workers import ask_scheduler, own_worker, packed_outcome, threads_of, unpack
 from mapper.engine.workers import Shared
 from mapper.errors import IncompleteError
 from mapper.models.network.voxels import Run, Voxels, grouped
@@ -35,15 +35,12 @@ _RETRY_S, _LAST_RETRY_S = 1, 3600
 def serve_network(worker: Worker) -> None:
     """Messages take turns in one thread, which keeps the device's streams."""
 
-    def run(message: bytes) -> bytes:
-        try:
-            network, footprints = pickle.loads(message)
-            return pickle.dumps(network()(footprints))
-        except Exception as error:  # for the sender to raise
-            return pickle.dumps(error)
+    def run(message: bytes) -> object:
+        network, footprints = pickle.loads(message)
+        return network()(footprints)
 
     async def handle(message: bytes) -> bytes:
-        return await asyncio.get_running_loop().run_in_executor(thread, run, message)
+        return await asyncio.get_running_loop().run_in_executor(thread, packed_outcome, partial(run, message))
 
     thread = threads_of(worker, 1)
     worker.handlers.setdefault(_HANDLER, handle)
@@ -73,8 +70,6 @@ def _send(message: bytes, gpu_list: str) -> NDArray[np.float32]:
                 send = partial(getattr(worker.rpc(random.choice(addresses)), _HANDLER), message=to_serialize(message))
                 answer = sync(worker.loop, send)
             if answer:
-                if isinstance(outputs := pickle.loads(answer), Exception):
-                    raise outputs
-                return outputs
+                return unpack(answer)
         time.sleep(_RETRY_S)
     raise IncompleteError("No GPU worker answers. Once one does, the same command resumes.")

@@ -17,7 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from distributed import Client, Worker
+from distributed import Client, Scheduler, Worker
 
 import mapper
 from mapper.engine.workers import Needs
@@ -119,6 +119,7 @@ class Roster:
         with suppress(Exception):  # as in `_watch`
             arguments = self.label, _code(), pickle.dumps(needs), is_gpu
             answers = self._client.run(_join_job, *arguments, workers=addresses, on_error="return")
+            self._client.run_on_scheduler(_offer_waiting_tasks, addresses)
         for address in addresses:
             answer = answers.get(address, ConnectionError())
             if isinstance(answer, OSError):  # it is most likely leaving
@@ -148,6 +149,14 @@ async def _join_job(label: str, code: str, needs: bytes, is_gpu: bool, dask_work
     else:
         await dask_worker.set_resources(**{label: 1})
     return ""
+
+
+def _offer_waiting_tasks(addresses: list[str], dask_scheduler: Scheduler) -> None:
+    """Dask looks at tasks that no worker could take when a worker joins, but not when one gains a resource."""
+    for worker in list(dask_scheduler.running):
+        if worker.address in addresses:
+            waiting = dask_scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
+            dask_scheduler.transitions(waiting, f"mapper-joined-{time.time()}")
 
 
 def _obstacle(needs: Needs) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -83,12 +84,30 @@ class DaskWorkers(Workers):
             raise IncompleteError("The scheduler was lost, or cancelled the work. The same command resumes.")
         if isinstance(future.exception(), KilledWorker):
             raise WorkersDiedError(arguments)
-        return arguments, pickle.loads(future.result())
+        return arguments, unpack(future.result())
 
 
 def _mapper_task(task: bytes) -> bytes:
-    function, shared, arguments = pickle.loads(task)
-    return pickle.dumps(function(shared(), *arguments))
+    def call() -> object:
+        function, shared, arguments = pickle.loads(task)
+        return function(shared(), *arguments)
+
+    return packed_outcome(call)
+
+
+def packed_outcome(call: Callable[[], object]) -> bytes:
+    """Its result or its error. Dask's executor waits for ever on an error whose traceback is too deep to pickle."""
+    try:
+        return pickle.dumps(call())
+    except Exception as error:
+        error.add_note("On a worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
+        return pickle.dumps(error.with_traceback(None))
+
+
+def unpack(outcome: bytes) -> Any:
+    if isinstance(value := pickle.loads(outcome), Exception):
+        raise value
+    return value
 
 
 def own_worker() -> Worker:
