@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PROGRAMS := build/programs
 export PATH := $(PATH):$(abspath $(PROGRAMS))/bin
 
-.PHONY: demo programs test lint bench bench-archives bench-fitting bench-networks gpu-check
+.PHONY: demo programs test lint bench bench-archives bench-country bench-fitting bench-networks soak gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/mapper demo demo
@@ -30,6 +30,13 @@ bench: $(INSTALLED)
 
 bench-archives: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python benchmarks/archives.py build/bench $(BENCH_OPTIONS)
+
+bench-country: $(INSTALLED) $(PROGRAMS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/country.py build/bench $(BENCH_OPTIONS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/costs.py build/bench $(BENCH_OPTIONS)
+
+soak: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py
 
 bench-fitting: $(INSTALLED)
 	$(BIN)/python benchmarks/fitting_speed.py build/fitting $(BENCH_OPTIONS)

@@ -112,7 +112,7 @@ items:
               volumeMounts: *mounts
               resources:
                 requests: {cpu: "2", memory: 12Gi}
-                limits: {nvidia.com/gpu: 1}
+                limits: {nvidia.com/gpu: "1"}
             - name: workers
               image: mapper:cpu
               args: *workers
