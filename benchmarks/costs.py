@@ -11,6 +11,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+import layouts
 import numpy as np
 import psutil
 import pytest
@@ -20,8 +21,14 @@ from servers import object_store
 from throughput import LARGE_REPEATS, SIDE, count_points, prepare
 
 import mapper
+from mapper.api.lidar_options import LidarOptions
+from mapper.api.mapping import choose_layout, plan_job
+from mapper.engine.plan import make_plan
+from mapper.engine.scratch import peak_bytes
+from mapper.lidar.catalog import read_catalog
+from mapper.settings import Settings
 
-DENMARK_POINTS, DENMARK_CELLS = 700e9, 107e6
+DENMARK_FILES, DENMARK_POINTS, DENMARK_CELLS = 50_000, 700e9, 107e6
 
 
 def parse_options() -> argparse.Namespace:
@@ -95,12 +102,26 @@ def projection(paths: list[Path], model: Path, work: Path) -> None:
     print(f"Projected for Denmark: {fitted @ [1, DENMARK_POINTS, DENMARK_CELLS] / 3600:.0f} core-hours")
 
 
+def country_scratch(paths: list[Path], work: Path) -> None:
+    """The plan of the rehearsal's files, as if their points were spread evenly and compressed as these tiles are."""
+    settings, delivered = Settings.parse(None), LidarOptions.of(None, "raw", None)
+    lidar = layouts.country(work / f"country_{DENMARK_FILES}", paths[0], DENMARK_FILES)
+    sources = read_catalog(delivered.names([lidar]), None, None)
+    job, archive = plan_job(sources, "", None, choose_layout(20, (0, 0), None, settings), None, settings, "raw")
+    plan, point_bytes = make_plan(archive.tiles(), job), sum(p.stat().st_size for p in paths) / count_points(paths)
+    archive_bytes = point_bytes * sum(source.header.points for source in sources)
+    for workers in (100, 1000):
+        share = peak_bytes(plan, job, plan.files, workers) / archive_bytes
+        print(f"Projected scratch on {workers} workers: {share:.1%} of an archive of {point_bytes:.1f} bytes a point")
+
+
 def main() -> None:
     options = parse_options()
     paths, model = prepare(options.work, options.data)
     run(paths[:2], model, options.work / "map", 1)  # fills numba's cache
     storage(paths, model, options.work, options.repeats)
     projection(paths, model, options.work)
+    country_scratch(paths, options.work)
 
 
 if __name__ == "__main__":

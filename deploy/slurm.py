@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -20,7 +21,7 @@ from dask_jobqueue import SLURMCluster  # noqa: E402
 from distributed import Security  # noqa: E402
 
 NO_DASHBOARD = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-LONGEST_MARGIN_S = 300
+LONGEST_MARGIN_S, LOOK_EVERY_S = 300, 20
 
 
 def parse_options() -> argparse.Namespace:
@@ -78,6 +79,24 @@ def flags(tls: dict[str, str]) -> list[str]:
     return [word for kind, file in tls.items() for word in (f"--tls-{kind}", file)]
 
 
+def keep_jobs(cluster: SLURMCluster, command: subprocess.Popen[bytes], options: argparse.Namespace) -> int:
+    """Until the command ends. Dask's own `adapt` does not notice that a job of several workers has ended."""
+    has_joined = False
+    while True:
+        cluster.scale(jobs=options.jobs)
+        with suppress(subprocess.TimeoutExpired):
+            return command.wait(LOOK_EVERY_S)
+        has_joined |= bool(cluster.scheduler.workers)
+        submitted = dict(cluster.workers)
+        queue = subprocess.run(["squeue", "--me", "--noheader", "--format=%i"], capture_output=True, text=True)
+        for name, job in submitted.items():
+            if not queue.returncode and job.job_id and job.job_id not in queue.stdout.split():
+                if not has_joined:
+                    sys.exit(f"Job {job.job_id} ended before any worker joined. See its log in {options.logs}.")
+                if spec := cluster.worker_spec.pop(name, None):  # a new name has it submitted again
+                    cluster.worker_spec[f"after-{job.job_id}"] = spec
+
+
 def main() -> int:
     options = parse_options()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the jobs are cancelled
@@ -86,14 +105,13 @@ def main() -> int:
         subprocess.run([HERE / "certificates.sh", f"{private}/tls"], check=True, capture_output=True)
         tls = {kind: f"{private}/tls/{kind.removesuffix('-file')}.pem" for kind in ("ca-file", "cert", "key")}
         with start_cluster(options, Path(private), tls) as cluster:
-            cluster.adapt(minimum_jobs=options.jobs, maximum_jobs=options.jobs)
             # Jobs may be queued for long. The user's own options come later, and so win.
             own = ["--scheduler", cluster.scheduler_address, "--wait", "86400", *flags(tls)]
             own += ["--device", "cuda"] if options.gpus else []
             name, *arguments = options.command
             with subprocess.Popen([sys.executable, "-m", "mapper", name, *own, *arguments]) as command:
                 try:
-                    return command.wait()
+                    return keep_jobs(cluster, command, options)
                 finally:
                     command.terminate()
 

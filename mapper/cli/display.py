@@ -29,7 +29,7 @@ def describe(event: Progress, elapsed_s: float) -> str:
     if event.done and elapsed_s > 0:
         rate = event.done / elapsed_s
         if in_points:
-            text += f", {rate / 1e6:,.1f} million points/s"
+            text += f", {rate / 1e6:,.{1 if rate >= 1e6 else 3}f} million points/s"
         if event.done < event.total:
             text += f", {timedelta(seconds=round((event.total - event.done) / rate))} left"
     return text
