@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -97,6 +98,17 @@ def test_a_file_that_keeps_killing_workers_fails_alone(tiles, whole, group, tmp_
     assert (report["state"], report["failure_count"]) == ("stopped", 1)
     assert mapper.metrics(tiles, output=tmp_path / "out").points_decoded < whole.point_density.sum() * 400 / 6
     xr.testing.assert_identical(open_product(tmp_path / "out"), whole)
+
+
+def test_a_task_that_outlives_every_worker_is_not_restarted_for_ever(group, monkeypatch):
+    monkeypatch.setattr("mapper.engine.dask.workers._MOST_TURNOVERS", 1)
+    group.scheduler()
+    group.worker("--lifetime", "8s", "--lifetime-restart")
+    with Cluster(scheduler=group.address) as cluster:
+        workers = cluster.enlist(1, Needs())
+        workers.submit(time.sleep, workers.share(100))
+        with pytest.raises(IncompleteError, match="longer wall time"):
+            workers.collect()
 
 
 def test_an_address_a_file_and_a_client_serve_while_workers_join_and_leave(

@@ -21,6 +21,8 @@ from mapper.errors import IncompleteError
 T = TypeVar("T")
 _KEPT_VALUES = 4
 _CHECK_EVERY_S = 1
+# More than the deaths after which Dask gives up on a task.
+_MOST_TURNOVERS = 6
 _thread = threading.local()
 
 
@@ -73,18 +75,27 @@ class DaskWorkers(Workers):
         self.running += 1
 
     def collect(self) -> tuple[tuple[Any, ...], Any]:
-        while True:
-            try:
-                arguments, future = self._finished.get(timeout=_CHECK_EVERY_S)
-                break
-            except Empty:
-                self._roster.check()
+        arguments, future = self._next_finished()
         self.running -= 1
         if future.cancelled():
             raise IncompleteError("The scheduler was lost, or cancelled the work. The same command resumes.")
         if isinstance(future.exception(), KilledWorker):
             raise WorkersDiedError(arguments)
         return arguments, unpack(future.result())
+
+    def _next_finished(self) -> tuple[tuple[Any, ...], Future[bytes]]:
+        """Dask would go on for ever restarting a task on workers that leave, in good order, before it ends."""
+        generation, turnovers = self._roster.cpus, 0
+        while turnovers < _MOST_TURNOVERS:
+            with suppress(Empty):
+                return self._finished.get(timeout=_CHECK_EVERY_S)
+            self._roster.check()
+            if (present := self._roster.cpus) and present.isdisjoint(generation):
+                generation, turnovers = present, turnovers + 1
+        raise IncompleteError(
+            f"All workers were replaced {turnovers} times while no task ended. "
+            "Give them a longer wall time; the same command resumes."
+        )
 
 
 def _mapper_task(task: bytes) -> bytes:
