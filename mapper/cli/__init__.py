@@ -1,6 +1,7 @@
 """The command line: parse, call the Python API, and show progress and results."""
 
 import io
+import logging
 import signal
 import sys
 from typing import cast
@@ -14,6 +15,9 @@ def main() -> None:
     from mapper.cli.commands import app
 
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # for R² in an ASCII log
+    # These log tracebacks of a lost scheduler, which the run reports in one line.
+    for name in ("distributed.batched", "distributed.client"):
+        logging.getLogger(name).addFilter(lambda record: not record.exc_info)
     # A batch system ends a job in this way, which must stop the workers and free the output as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
