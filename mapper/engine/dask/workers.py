@@ -1,5 +1,6 @@
 """Hand tasks to a Dask cluster, whose workers may join and leave."""
 
+import asyncio
 import hashlib
 import pickle
 import threading
@@ -12,6 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from distributed import Client, KilledWorker, Worker, get_worker
+from distributed import Future as DaskFuture
 from distributed.utils import sync
 
 from mapper.engine.dask.roster import Roster
@@ -30,7 +32,7 @@ class DaskWorkers(Workers):
     def __init__(self, client: Client, needs: Needs, wait_s: float) -> None:
         super().__init__()
         self._client, self._roster = client, Roster(client, needs, wait_s)
-        self._executor = client.get_executor(pure=False, resources={self._roster.label: 1})
+        self._unfinished: set[DaskFuture[bytes]] = set()
         self._finished: SimpleQueue[tuple[tuple[Any, ...], Future[bytes]]] = SimpleQueue()
         self._shared = {self._roster.label}
 
@@ -41,7 +43,7 @@ class DaskWorkers(Workers):
         self._roster.stop()
         if self._client.status == "running":
             with suppress(OSError):
-                self._executor.shutdown(wait=False)
+                self._client.cancel(list(self._unfinished))
                 for name in self._shared:
                     self._client.set_metadata(name, None)
 
@@ -70,17 +72,29 @@ class DaskWorkers(Workers):
     def submit(self, function: Callable[..., object], shared: Shared[Any], *arguments: object) -> None:
         self._roster.check()
         # As bytes, so that the scheduler neither searches a task for dependencies nor loads what it imports.
-        future = self._executor.submit(_mapper_task, pickle.dumps((function, shared, arguments)))
-        future.add_done_callback(lambda done: self._finished.put((arguments, done)))
+        task = pickle.dumps((function, shared, arguments))
+        future = self._client.submit(_mapper_task, task, pure=False, resources={self._roster.label: 1})
+        self._unfinished.add(future)
+        loop: Any = self._client.loop
+        fetched = asyncio.run_coroutine_threadsafe(self._outcome(future), loop.asyncio_loop)
+        fetched.add_done_callback(lambda done: self._finished.put((arguments, done)))
         self.running += 1
+
+    async def _outcome(self, future: "DaskFuture[bytes]") -> bytes:
+        """Fetched side by side, since a busy worker is slow to answer. Dask's executor loses errors of the fetch."""
+        try:
+            return await self._client.gather(future, asynchronous=True)
+        finally:
+            self._unfinished.discard(future)
 
     def collect(self) -> tuple[tuple[Any, ...], Any]:
         arguments, future = self._next_finished()
         self.running -= 1
-        if future.cancelled():
-            raise IncompleteError("The scheduler was lost, or cancelled the work. The same command resumes.")
-        if isinstance(future.exception(), KilledWorker):
+        # A task's own errors are in its result, so these are the cluster's.
+        if isinstance(error := future.cancelled() or future.exception(), KilledWorker):
             raise WorkersDiedError(arguments)
+        if error:
+            raise IncompleteError("The scheduler was lost, or cancelled the work. The same command resumes.")
         return arguments, unpack(future.result())
 
     def _next_finished(self) -> tuple[tuple[Any, ...], Future[bytes]]:
@@ -107,7 +121,7 @@ def _mapper_task(task: bytes) -> bytes:
 
 
 def packed_outcome(call: Callable[[], object]) -> bytes:
-    """Its result or its error. Dask's executor waits for ever on an error whose traceback is too deep to pickle."""
+    """Its result or its error. Dask would lose an error whose traceback is too deep to pickle."""
     try:
         return pickle.dumps(call())
     except Exception as error:
