@@ -33,6 +33,8 @@ class Processes:
                 stderr=stream,
                 env=os.environ | own | dict(environment),
                 start_new_session=True,
+                # A shell's background job ignores Ctrl-C, and would pass that on.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         process.log = log
         self.started.append(process)

@@ -114,6 +114,8 @@ class Trials:
             status, said = client.wait(120), client.log.read_text()
             assert "Traceback" not in said, said
             assert status == 0 or fault not in ("worker killed", "S3 drops out", "S3 answers 503"), said
+            if fault == "Ctrl-C" and len(before) < self.tasks / 2:
+                assert status == 128 + signal.SIGINT, said
             self._check_honest(output, status)
             if fault == "disk full":
                 (output / "ballast").unlink()

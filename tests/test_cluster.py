@@ -226,7 +226,7 @@ def test_a_local_gpu_cluster_adds_cpu_workers_to_those_of_dask_cuda(survey, netw
     hosts = []
 
     def cuda_cluster(**options):
-        return LocalCluster(n_workers=1, **options | {"preload": [*options["preload"], pretend]})
+        return LocalCluster(n_workers=1, **options | {"preload": [pretend]})
 
     mapper.map(survey / "tiles", model=network, output=tmp_path / "one", device="cpu")
     monkeypatch.setitem(sys.modules, "dask_cuda", types.SimpleNamespace(LocalCUDACluster=cuda_cluster))

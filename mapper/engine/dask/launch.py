@@ -3,12 +3,15 @@
 import json
 import logging
 import os
+import signal
 import ssl
 import sys
+import threading
 import time
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,8 +26,6 @@ from mapper.storage import PathLike
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_S = 30
-# Ctrl-C reaches the whole process group. The client then stops the workers, and they print no traceback.
-_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 _DASK_CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -34,7 +35,6 @@ _DASK_CONFIG = {
 _WORKER: dict[str, Any] = {
     "memory_limit": 0,  # tasks bound their own memory, and leave Dask nothing to spill
     "host": _LOOPBACK,
-    "preload": [_IGNORE_CTRL_C],
     "silence_logs": logging.CRITICAL,
 }
 _log = logging.getLogger(__name__)
@@ -48,10 +48,34 @@ def local_cluster(count: int, *, with_gpus: bool) -> Iterator[Client]:
         "dashboard_address": f"{_LOOPBACK}:0",  # the default listens on every interface
         "scheduler_kwargs": {"dashboard": False},
     }
-    with dask.config.set(_DASK_CONFIG), _hidden_main_module():
-        cluster = _cuda_cluster(count, options) if with_gpus else LocalCluster(n_workers=count, **options)
-        with cluster, Client(cluster, set_as_default=False) as client:
+    with dask.config.set(_DASK_CONFIG), _hidden_main_module(), ExitStack() as stack:
+        with _uninterrupted():
+            cluster = _cuda_cluster(count, options) if with_gpus else LocalCluster(n_workers=count, **options)
+            client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
+        try:
             yield client
+        finally:
+            with _uninterrupted():
+                stack.close()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM take effect after the block, since a cluster that is half started cannot be closed.
+
+    Ctrl-C reaches the whole process group, so workers that are started here never hear it. The client stops them.
+    """
+    heard: list[int] = []
+    with ExitStack() as restore:
+        restore.callback(lambda: signal.raise_signal(heard[0]) if heard else None)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                restore.callback(signal.signal, number, signal.signal(number, lambda n, _: heard.append(n)))
+        if sys.platform != "win32":
+            resource_tracker.ensure_running()  # its start would lift the mask
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
 
 
 def _cuda_cluster(count: int, options: dict[str, Any]) -> LocalCluster:
