@@ -25,8 +25,6 @@ BLOCK_POINTS = 16_000_000
 # Blocks are a power of two cells wide and at least this, so they seldom split the seams of round tiles.
 BLOCK_MM = 512_000
 BLOCK_CELLS = 256
-# Files are taken in columns this many blocks wide, so few strips wait for a neighbour at any time.
-_SWEEP_BLOCKS = 16
 
 
 class Claim(NamedTuple):
@@ -101,7 +99,10 @@ def make_plan(catalog: Sequence[Tile], job: Job) -> Plan:
     side = min(1 << ((BLOCK_MM - 1) // job.grid.cell_mm).bit_length(), BLOCK_CELLS)
     reached = [(job.cells_reached(file.box_mm, file.survey.classifies), file) for file in catalog if file.box_mm.area]
     reached = [(cells, file) for cells, file in reached if cells.area]
-    reached.sort(key=lambda pair: (pair[0].x0 // (side * _SWEEP_BLOCKS), pair[0].y0, pair[0].x0))
+    # Files are taken along the survey's longer side, so only the strips of a short front wait for a neighbour.
+    columns, rows = (len({cells[axis] // side for cells, _ in reached}) for axis in (0, 1))
+    along = int(rows > columns)
+    reached.sort(key=lambda pair: (pair[0][along] // side, pair[0][1 - along], pair[0][along]))
     files = [file for _, file in reached]
     claims = [Claim(cells, file.points > HELD_POINTS or cells.area > HELD_CELLS) for cells, file in reached]
     members = defaultdict(list)
