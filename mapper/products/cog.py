@@ -4,10 +4,12 @@ GDAL writes and averages each level. Its own COG driver would then visit every e
 hours for sites that lie far apart, so `tiff_levels` joins the levels.
 """
 
+import io
 import json
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,32 +53,59 @@ def write_cog(location: Location, raster: Raster, layer: Layer, blocks: Blocks, 
             join_levels(levels, target)
 
 
+@contextmanager
+def _watched_files() -> Iterator[Callable[..., io.FileIO]]:
+    """rasterio raises nothing if a write fails as it closes a file, as on a full disk. These files tell."""
+    faults: list[OSError] = []
+
+    class Watched(io.FileIO):
+        def write(self, data: Any) -> int:
+            left = memoryview(data)
+            try:
+                while left:
+                    left = left[super().write(left) :]
+            except OSError as error:
+                error.filename = self.name
+                faults.append(error)
+            return len(data)
+
+    try:
+        yield lambda path, mode="r": Watched(path, mode)
+    finally:
+        if faults:
+            raise faults[0]
+
+
 def _write_level(
     path: Path, raster: Raster, size: Box, layer: Layer, blocks: Blocks, tile: int, *, sparse: bool
 ) -> list[Box]:
     """Returns the boxes that were written."""
     count, filled = math.prod(layer.band_shape), []
-    with rasterio.open(
-        path,
-        "w",
-        driver="GTiff",
-        height=size.height,
-        width=size.width,
-        count=count,
-        dtype=layer.dtype,
-        crs=raster.crs,
-        transform=rasterio.Affine.from_gdal(*raster.geotransform),
-        nodata=layer.fill or None,
-        tiled=True,
-        blockxsize=tile,
-        blockysize=tile,
-        compress="DEFLATE",
-        zlevel=1,
-        predictor=3 if layer.dtype.startswith("float") else 2,
-        sparse_ok=sparse,
-        bigtiff="YES",
-        endianness="LITTLE",
-    ) as file:
+    with (
+        _watched_files() as opener,
+        rasterio.open(
+            path,
+            "w",
+            opener=opener,
+            driver="GTiff",
+            height=size.height,
+            width=size.width,
+            count=count,
+            dtype=layer.dtype,
+            crs=raster.crs,
+            transform=rasterio.Affine.from_gdal(*raster.geotransform),
+            nodata=layer.fill or None,
+            tiled=True,
+            blockxsize=tile,
+            blockysize=tile,
+            compress="DEFLATE",
+            zlevel=1,
+            predictor=3 if layer.dtype.startswith("float") else 2,
+            sparse_ok=sparse,
+            bigtiff="YES",
+            endianness="LITTLE",
+        ) as file,
+    ):
         file.descriptions = tuple(map(str, layer.bands[1])) if layer.bands else (layer.name,)
         file.units = (layer.units,) * count
         attributes = {key: v if isinstance(v, str) else json.dumps(v) for key, v in layer.attributes.items()}
