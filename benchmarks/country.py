@@ -73,7 +73,7 @@ def check(output: Path) -> None:
             np.testing.assert_array_equal(rows, store.agb_mg_ha[row : row + 1024])
             cells += int(np.isfinite(rows).sum())
     assert cells == record["totals"]["cells"] - record["totals"]["flagged_cells"]["no_data"]
-    for cog in (output / "cog").iterdir():
+    for cog in output.glob("cog/*.tif"):
         assert cog_validate(cog, strict=True)[0], cog
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from mapper.errors import ConvergenceError, IncompleteError, InputError
 
 if TYPE_CHECKING:
+    from mapper.api.changing import change
     from mapper.api.comparing import compare
     from mapper.api.fitting import fit
     from mapper.api.importing import import_checkpoint
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from mapper.api.mapping import map, metrics
     from mapper.api.predicting import predict, validate
     from mapper.api.simulating import demo, simulate
+    from mapper.api.totalling import totals
     from mapper.api.tree_lists import plots
     from mapper.api.watching import status
 
@@ -24,6 +26,7 @@ __all__ = [
     "ConvergenceError",
     "IncompleteError",
     "InputError",
+    "change",
     "compare",
     "demo",
     "fit",
@@ -35,10 +38,12 @@ __all__ = [
     "predict",
     "simulate",
     "status",
+    "totals",
     "validate",
 ]
 
 _MODULES = {
+    "change": "changing",
     "compare": "comparing",
     "demo": "simulating",
     "fit": "fitting",
@@ -50,6 +55,7 @@ _MODULES = {
     "predict": "predicting",
     "simulate": "simulating",
     "status": "watching",
+    "totals": "totalling",
     "validate": "predicting",
 }
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-MM_PER_M = 1000
+MM_PER_M, M2_PER_HA = 1000, 10_000
 # A coordinate beyond this is a mistake.
 FARTHEST_M = 10**8
 
@@ -146,3 +146,14 @@ def summed_area(mask: NDArray[np.generic]) -> NDArray[np.int32]:
     summed = np.zeros((mask.shape[0] + 1, mask.shape[1] + 1), np.int32)
     summed[1:, 1:] = mask
     return summed.cumsum(axis=1, out=summed).cumsum(axis=0, out=summed)
+
+
+def block_sums(values: NDArray[Any], box: Box, step: int) -> NDArray[Any]:
+    """Sum an array whose last axes are the rows and columns of `box` to those of `box.coarsen(step)`.
+
+    >>> block_sums(np.ones((1, 4), int), Box(1, 0, 5, 1), 2).tolist()
+    [[1, 2, 1]]
+    """
+    for axis, first, end in ((-2, box.y0, box.y1), (-1, box.x0, box.x1)) if step > 1 else ():
+        values = np.add.reduceat(values, np.arange(first // step * step, end, step).clip(first) - first, axis)
+    return values

@@ -4,6 +4,8 @@ from enum import IntFlag
 
 # A footprint with less of its area scanned is flagged.
 FULL_COVERAGE = 0.9
+# A doubt about more of a map than this is a warning.
+WORRYING_SHARE = 0.25
 # The tallest known tree is 116 m, and a crown over a slope measures somewhat more.
 TALLEST_CANOPY_M = 130.0
 # Few forests are taller, but one of 20 m is if its heights are feet.
@@ -22,7 +24,19 @@ class Quality(IntFlag):
     SPARSE = 128
     TERRAIN_JUMP = 256
     UNREAD = 512
+    OTHER_SEASON = 1024
+    NEW_SITE = 2048
+    DENSE = 4096
+    # These compare the two surveys of a change.
+    UNLIKE_DENSITY = 8192
+    UNLIKE_SEASON = 16384
+    NOT_LATER = 32768
 
     @property
     def label(self) -> str:
         return " ".join(str(flag.name).lower() for flag in self)
+
+
+UNLIKE_SURVEYS = Quality.UNLIKE_DENSITY | Quality.UNLIKE_SEASON | Quality.NOT_LATER
+DOUBTS = ~(Quality.NO_DATA | Quality.MASKED | Quality.UNREAD | Quality.WATER | Quality.NEW_SITE)
+"""The flags of a value whose interval may not hold."""

@@ -7,6 +7,7 @@ import json
 import os
 import posixpath
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from mapper.remote import RangedStream, request
 PathLike = str | os.PathLike[str]
 # A listing, copy or removal of a country's files takes the time of many requests, and an upload one for these bytes.
 BULK_REQUESTS, _REQUEST_BYTES = 60, 50_000_000
+_COPIED_BYTES = 16 << 20
 _SECRETS = re.compile(r"(?<=://)[^/]*@|\?[^/]*=.*")
 
 
@@ -202,6 +204,17 @@ class Location:
             return
         with self.create(durable=durable) as stream:
             stream.write(data)
+
+    def copy_from(self, source: "Location") -> None:
+        with source.open() as stream, self.create() as target:
+            shutil.copyfileobj(stream, target, _COPIED_BYTES)
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as stream:
+            while data := stream.read(_COPIED_BYTES):
+                digest.update(data)
+        return digest.hexdigest()
 
     def write_json(self, value: object, *, compact: bool = False) -> None:
         self.write_bytes(json.dumps(value, indent=None if compact else 1, allow_nan=False).encode() + b"\n")

@@ -2,7 +2,9 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from landscapes import Stands
 
 import mapper
 from mapper.cli import main
@@ -59,3 +61,18 @@ def network(survey, tmp_path_factory):
     targets, lidar = ["agb_mg_ha", "volume_m3_ha"], survey / "tiles"
     mapper.fit(survey / "plots.csv", target=targets, lidar=lidar, model="mamba-small", training=training, output=folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def stands(product):
+    return Stands.of(product)
+
+
+@pytest.fixture(scope="session")
+def county(stands, model, tmp_path_factory):
+    """A map of four chunks, 5.8 by 5.4 km, with a lake of unscanned cells. Its variables lie beside it."""
+    folder, rng = tmp_path_factory.mktemp("county"), np.random.default_rng(0)
+    numbers = rng.integers(len(stands.variables), size=(270, 290))
+    numbers[100:150, 240:270] = -1
+    mapper.map(stands.write(folder / "variables", numbers), model=model, output=folder / "map")
+    return folder / "map"

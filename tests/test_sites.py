@@ -11,11 +11,11 @@ from mapper.models.sites import SiteMap, Sites
 
 def site_map(plots_m, names):
     lonlat = crs.transform(np.add(plots_m, (X0, Y0)), CRS, crs.LONGITUDE_LATITUDE)
-    return SiteMap.of(Sites.of(names, lonlat), CRS, {})
+    return SiteMap.of(Sites.of(names, lonlat), CRS)
 
 
 def assigned(sites, places_m):
-    return sites.assign(np.add(places_m, (X0, Y0)).astype(float))[0].tolist()
+    return sites.assign(np.add(places_m, (X0, Y0)).astype(float)).tolist()
 
 
 def test_places_near_plots_take_their_site_and_others_a_block_of_the_population():

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mapper.api.field_data import FieldData, LeftOut
 from mapper.errors import InputError
 from mapper.field.table import write_table
+from mapper.models.correlation import ASSUMED, fit_correlation
 from mapper.models.folds import Folds
 from mapper.models.scores import Groups, Scores, by_class, by_label, score
 from mapper.storage import Location
@@ -42,6 +43,12 @@ class Evaluation:
     def overall(self, target: str) -> dict[str, Any] | None:
         scores = score(self.data.values[target], self.held_out[target])
         return {"design": self.folds.design} | asdict(scores) if scores else None
+
+    def facts(self, target: str) -> dict[str, Any]:
+        """What a model's card keeps of its held-out predictions."""
+        data, held_out = self.data, self.held_out[target]
+        correlation = fit_correlation(data.values[target], held_out, data.grouping) if data.placed else ASSUMED
+        return {"validation": self.overall(target), "correlation": correlation.model_dump()}
 
     def breakdown(self, target: str) -> dict[str, dict[str, Scores]]:
         """Scores by what the plots are grouped by, and then by group."""

@@ -19,11 +19,15 @@ from mapper.engine.plots import Scan
 from mapper.errors import InputError, listing
 from mapper.field.plots import Plot
 from mapper.field.table import Table
+from mapper.lidar.dates import month_of
+from mapper.lidar.surveys import tile_months
 from mapper.lidar.tiles import Tile
+from mapper.models.applicability import Applicability
 from mapper.models.folds import Grouping
 from mapper.models.model import TARGET_NAME
 from mapper.models.sites import Sites, geocentric_m, same_place_m
 from mapper.products.layers import clashing_names
+from mapper.seasons import northern_months
 from mapper.settings import Settings
 from mapper.storage import digest
 
@@ -127,6 +131,18 @@ class FieldData:
     def row_digests(self) -> tuple[str, ...]:
         """They tell a model of a table which plots it has seen."""
         return tuple(digest(row)[:12] for row in self.measured.variables.tolist()) if self.predictors else ()
+
+    @property
+    def flight_months(self) -> tuple[int, ...]:
+        """The northern month of the flight over each plot that has a season."""
+        found = []
+        for plot, placed, (_, latitude) in zip(self.plots, self.placed, self.lonlat.tolist(), strict=False):
+            own = [month for tile in placed.files if tile.box_mm.meets(placed.box_mm) for month in tile_months(tile)]
+            found += northern_months(own[len(own) // 2 :][:1] or month_of(plot.flight_year), latitude)
+        return tuple(found)
+
+    def learn_applicability(self) -> Applicability | None:
+        return Applicability.learn(self.measured.variables, self.grouping.units) if self.placed else None
 
     @property
     def files(self) -> list[Tile]:

@@ -13,7 +13,6 @@ from mapper.api.mapping import choose_layout, plan_job
 from mapper.api.options import Sources, as_list, check_run, claim_picture
 from mapper.engine.estimate import estimate
 from mapper.engine.plan import make_plan
-from mapper.engine.summary import describe_survey
 from mapper.errors import InputError
 from mapper.grid import MM_PER_M, Box
 from mapper.lidar.catalog import Source, doubt_messages, read_catalog, unit_warnings
@@ -24,6 +23,7 @@ from mapper.lidar.overview import Overview
 from mapper.lidar.reader import WORRYING_WITHHELD_SHARE, Seen, read_points, withheld_advice
 from mapper.lidar.surveys import surveys_of
 from mapper.lidar.tiles import Tile, spaced
+from mapper.products.description import SurveyFacts
 from mapper.progress import Listener
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
@@ -79,10 +79,12 @@ def inspect(
             notes.append(withheld_advice(report["sampled"]["withheld"]))
         overview, surveys = Overview.of(tiles), surveys_of(tiles)
         counts = Counter(tile.survey.rank for tile in tiles)
-        report["surveys"] = [describe_survey(survey) | {"tiles": counts[survey.rank]} for survey in surveys]
+        report["surveys"] = [
+            SurveyFacts.of(survey).model_dump(mode="json") | {"tiles": counts[survey.rank]} for survey in surveys
+        ]
         report |= {"extent": _in_metres(Box.around(t.box_mm for t in tiles)), "overlap_share": overview.overlap_share}
         if picture:
-            from mapper.products.picture import draw_overview  # Matplotlib is slow to load
+            from mapper.products.figures import draw_overview  # Matplotlib is slow to load
 
             draw_overview(picture, overview, [survey.name for survey in surveys], report["crs_name"])
             report["picture"] = str(picture)

@@ -67,8 +67,7 @@ class LidarOptions:
     def _rows(self, file: Location, first: int) -> Iterator[Named]:
         table = read_table(file.url, _COLUMNS, Reading())
         table.require("path")
-        used = [table.position(name) for name in _COLUMNS]
-        if others := [heading for i, heading in enumerate(table.header) if heading and i not in used]:
+        if others := table.unused(_COLUMNS):
             _log.warning(f"{file}: mapper reads the columns {listing(_COLUMNS, 9)}, and not {listing(others)}.")
         overrides = zip(*map(table.values, _OVERRIDES), strict=True)
         columns = (

@@ -1,17 +1,19 @@
 """`mapper map` and `mapper metrics`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mapper.api.lidar_options import LidarOptions
 from mapper.api.networks import check_datum, warn_of_uncalibrated
 from mapper.api.options import Sources, as_list, check_cell, check_range, check_run, choose_cluster
+from mapper.api.overlays import Overlays
+from mapper.api.remapping import check_suits, stored_metrics
 from mapper.cells.footprints import Layout
-from mapper.cells.mask import Mask
 from mapper.engine.cluster import WAIT_S, Cluster, Tls
-from mapper.engine.job import Estimator, Job
+from mapper.engine.derive import Derivation
+from mapper.engine.job import Job
 from mapper.engine.run import run
 from mapper.engine.summary import RunSummary, Totals
 from mapper.errors import InputError
@@ -21,9 +23,9 @@ from mapper.lidar.catalog import Source
 from mapper.lidar.reader import warn_of_withheld
 from mapper.models.model import Model
 from mapper.models.network.devices import check_device, choose_device
-from mapper.models.sites import SiteMap
+from mapper.products.stored import Reframed
 from mapper.progress import Listener
-from mapper.quality import HEIGHT_ADVICE, UNUSUAL_CANOPY_M, Quality
+from mapper.quality import HEIGHT_ADVICE, UNUSUAL_CANOPY_M, WORRYING_SHARE, Quality
 from mapper.settings import Heights, Settings
 from mapper.storage import Location, PathLike
 
@@ -31,12 +33,14 @@ if TYPE_CHECKING:
     from distributed import Client
 
 DEFAULT_CELL_M = 20.0
-_WORRYING_SHARE, _WORRYING_BUILT_SHARE = 0.25, 0.1
+_WORRYING_BUILT_SHARE = 0.1
 _DOUBTS = {
     Quality.EXTRAPOLATED: "They are unlike the model's plots, and their intervals do not cover that. Add such plots.",
     Quality.IMPLAUSIBLE_HEIGHT: HEIGHT_ADVICE,
     Quality.NO_GROUND: "If only some files are classified, label them as surveys, or add --delivery ground=classify.",
     Quality.SPARSE: "They have far fewer pulses than the model's plots. Fit a model with a lower pulses_per_m2.",
+    Quality.DENSE: "They have far more pulses than the model's plots. Fit a model that thins them.",
+    Quality.OTHER_SEASON: "Leaves change what lidar sees. Fit on plots that were flown in this season.",
     Quality.TERRAIN_JUMP: "If files with different vertical datums overlap, label them as separate surveys.",
 }
 _log = logging.getLogger(__name__)
@@ -48,11 +52,17 @@ def map(
     model: PathLike,
     output: PathLike,
     cell: float | None = None,
-    origin: Sequence[float] = (0, 0),
+    origin: Sequence[float] | None = None,
+    align: PathLike | None = None,
     bounds: Sequence[float] | None = None,
     sites: PathLike | None = None,
     site: str | None = None,
+    site_codes: Mapping[str, str] | Mapping[int, str] | None = None,
     mask: PathLike | None = None,
+    mask_values: Iterable[float | str] | float | str = (),
+    carbon: Mapping[str, object] | None = None,
+    strata: PathLike | None = None,
+    factors: PathLike | None = None,
     crs: str | None = None,
     source_crs: str | None = None,
     heights: str = "raw",
@@ -71,31 +81,49 @@ def map(
 ) -> RunSummary:
     """Map a model's targets over a survey, as Zarr and COGs in the folder `output`.
 
-    Calling it again resumes an unfinished run, or updates the product with added and changed files.
-    docs/commands.md describes the options.
+    `lidar` may also be a product, whose stored variables are then used. Calling it again resumes an unfinished run,
+    or updates the product with added and changed files. docs/commands.md describes the options.
     """
     check_run(workers, seed)
     cluster = choose_cluster(workers, scheduler, Tls(tls_ca_file, tls_cert, tls_key), wait)
-    if sites is not None and site is not None:
-        raise InputError("Give --sites or --site, not both.")
+    overlays = Overlays(sites, site, site_codes or {}, mask, mask_values, carbon or {}, strata, factors)
     fitted = Model.load(Location.of(model))
     settings, delivered = fitted.card.settings, LidarOptions.of(source_crs, heights, delivery)
-    layout = choose_layout(cell, origin, fitted, settings)
     network = fitted.card.network
-    if network:
-        layout = replace(layout, radius_mm=to_mm(network.footprint.radius_m))
     device = (check_device if cluster.is_given else choose_device)(device, for_network=network is not None)
-    sources = delivered.catalog(as_list(lidar), progress, cluster.spread if cluster.is_given else None)
-    job, archive = plan_job(sources, output, crs, layout, bounds, settings, delivered.heights)
-    if network:
-        check_datum(fitted, archive.tiles(), job.heights)
-    estimator = Estimator(fitted, _site_map(fitted, job.crs, sites, site), seed, device, _mask(mask, job.crs))
-    warn_of_uncalibrated(fitted)
-    summary = _run(replace(job, estimator=estimator), archive, cluster, scratch, overwrite, progress)
-    if mask is not None and summary.totals.flagged_cells["masked"] == summary.totals.cells:
-        _log.warning(f"No cell lies in a polygon of {Location.of(mask)}. Check its CRS.")
-    elif sites is not None and not summary.totals.site_cells["given"]:
-        _log.warning(f"No cell lies in a polygon of {Location.of(sites)}. Check its CRS.")
+    if stored := stored_metrics(as_list(lidar), Location.of(output)):
+        raster = stored.product.raster
+        of_points: dict[str, object] = {
+            "origin": origin,
+            "crs": crs,
+            "align": align,
+            "source-crs": source_crs,
+            "delivery": delivery,
+        }
+        of_points |= {"cell": cell and to_mm(cell) != raster.grid.cell_mm, "heights": heights != "raw"}
+        for option in filter(of_points.get, of_points):
+            raise InputError(
+                f"--{option} cannot change the variables in {stored.product.folder}. Give the lidar instead."
+            )
+        _require_lidar_model(fitted)
+        check_suits(stored, fitted)
+        part = Reframed.of(stored.product, raster.cells.clip(_cells_within(bounds, raster.grid) or raster.cells))
+        estimator = overlays.estimator(fitted, raster.grid, raster.crs, seed, device)
+        summary = Derivation(Location.of(output), [stored], cluster, overwrite, progress).remap(part, estimator)
+        _warn(summary.totals)
+    else:
+        crs, cell, origin = _aligned(align, crs, cell, origin)
+        layout = choose_layout(cell, origin, fitted, settings)
+        if network:
+            layout = replace(layout, radius_mm=to_mm(network.footprint.radius_m))
+        sources = delivered.catalog(as_list(lidar), progress, cluster.spread if cluster.is_given else None)
+        job, archive = plan_job(sources, output, crs, layout, bounds, settings, delivered.heights)
+        check_datum(fitted, archive.tiles() if network else (), job.heights)
+        estimator = overlays.estimator(fitted, job.grid, job.crs, seed, device)
+        warn_of_uncalibrated(fitted)
+        summary = _run(replace(job, estimator=estimator), archive, cluster, scratch, overwrite, progress)
+    if sites is not None and not summary.totals.site_cells["given"]:
+        _log.warning(f"No cell lies in a site of {Location.of(sites)}. Check its CRS.")
     return summary
 
 
@@ -106,7 +134,8 @@ def metrics(
     cell: float | None = None,
     model: PathLike | None = None,
     settings: Mapping[str, object] | None = None,
-    origin: Sequence[float] = (0, 0),
+    origin: Sequence[float] | None = None,
+    align: PathLike | None = None,
     bounds: Sequence[float] | None = None,
     crs: str | None = None,
     source_crs: str | None = None,
@@ -129,6 +158,7 @@ def metrics(
         raise InputError("Give --model or --setting, not both: a model brings its own settings.")
     fitted = None if model is None else Model.load(Location.of(model))
     chosen = fitted.card.settings if fitted else Settings.parse(settings)
+    crs, cell, origin = _aligned(align, crs, cell, origin)
     layout = choose_layout(cell, origin, fitted, chosen)
     delivered = LidarOptions.of(source_crs, heights, delivery)
     sources = delivered.catalog(as_list(lidar), progress, cluster.spread if cluster.is_given else None)
@@ -170,12 +200,29 @@ def _coordinates_mm(option: str, values: Sequence[float], count: int) -> list[in
     return [to_mm(value) for value in values]
 
 
-def choose_layout(cell_m: float | None, origin_m: Sequence[float], model: Model | None, settings: Settings) -> Layout:
+def _aligned(
+    reference: PathLike | None, crs: str | None, cell_m: float | None, origin_m: Sequence[float] | None
+) -> tuple[str | None, float | None, Sequence[float]]:
+    if reference is None:
+        return crs, cell_m, (0, 0) if origin_m is None else origin_m
+    if crs is not None or origin_m is not None:
+        raise InputError("--align takes the CRS and the origin from its raster. Leave out --crs and --origin.")
+    from mapper.field.overlays import reference_grid  # loads GDAL
+
+    crs, own_m, origin_m = reference_grid(reference)
+    return crs, cell_m or own_m, origin_m
+
+
+def _require_lidar_model(model: Model | None) -> None:
     if model and model.card.predictors:
         raise InputError(
             f"The model in {model.folder} was fitted on a table's own predictors, which mapper cannot compute from "
             "lidar. Use it with `mapper predict`, or fit on the plots' lidar."
         )
+
+
+def choose_layout(cell_m: float | None, origin_m: Sequence[float], model: Model | None, settings: Settings) -> Layout:
+    _require_lidar_model(model)
     footprint_m = model.card.footprint_m if model else None
     if cell_m is None:
         cell_m = footprint_m or DEFAULT_CELL_M
@@ -197,25 +244,9 @@ def _cells_within(bounds_m: Sequence[float] | None, grid: Grid) -> Box | None:
     return grid.cells_touching(box_mm)
 
 
-def _site_map(model: Model, crs: str, sites: PathLike | None, site: str | None) -> SiteMap:
-    if sites is None:
-        return model.site_map(crs, {} if site is None else {site: None}, "--site")
-    from mapper.field.areas import read_site_areas  # loads a second copy of GDAL
-
-    return model.site_map(crs, read_site_areas(Location.of(sites), crs), str(Location.of(sites)))
-
-
-def _mask(file: PathLike | None, crs: str) -> Mask | None:
-    if file is None:
-        return None
-    from mapper.field.areas import read_area
-
-    return Mask(read_area(Location.of(file), crs))
-
-
 def _warn(totals: Totals) -> None:
     warn_of_withheld(totals.dropped_points["withheld"], totals.points)
-    if totals.tall_share > _WORRYING_SHARE:
+    if totals.tall_share > WORRYING_SHARE:
         _log.warning(
             f"{totals.tall_share:.0%} of the wooded cells are over {UNUSUAL_CANOPY_M:g} m tall. "
             "If the heights are feet, add --delivery z_unit=ft."
@@ -228,5 +259,5 @@ def _warn(totals: Totals) -> None:
             "If that is wrong, see the settings building_classes, wire_classes and detect_roofs."
         )
     for flag, advice in _DOUBTS.items():
-        if (share := totals.flagged_cells[flag.label] / totals.cells) > _WORRYING_SHARE:
+        if (share := totals.flagged_cells[flag.label] / totals.cells) > WORRYING_SHARE:
             _log.warning(f"{share:.0%} of the cells are flagged {flag.label}. {advice}")

@@ -78,6 +78,7 @@ def predict(
     for target, prediction in fitted.predict(measured, _plot_sites(fitted, data), seed).items():
         found |= prediction.columns(target)
         quality[prediction.extrapolated] |= Quality.EXTRAPOLATED.value
+    quality |= fitted.doubts(data.measured, len(quality))
     found |= {"quality": quality, "coverage": measured.coverage, "point_density": measured.density_per_m2}
     for flag in Quality:
         data.warn(quality & flag.value > 0, f"are flagged {flag.label}")
@@ -226,15 +227,18 @@ def _save_calibrated(
     after = replace(before, folds=replace(folds, design=f"calibrated, {folds.design}"), held_out=held_out)
     if len(data.sites.names) == 1:
         _log.warning("The plots are at one site, so the intervals leave out how other sites differ.")
-    calibrated = replace(model, parts=parts)
+    known = model.applicability
+    applicability = known.with_plots(data.measured.variables) if known else data.learn_applicability()
+    calibrated = replace(model, parts=parts, applicability=applicability)
     # These plots set the distance over which cells share an effect, unless some target still has its own sites.
     kept, other = (card.sites, data.sites) if calibrated.has_site_effects else (data.sites, card.sites)
-    facts = {t: {"plots": int(np.isfinite(v).sum()), "validation": after.overall(t)} for t, v in data.values.items()}
+    facts = {t: {"plots": int(np.isfinite(v).sum())} | after.facts(t) for t, v in data.values.items()}
     changes = {
         "fit": card.fit | facts,
         "sites": kept,
         "earlier_lonlat": card.earlier_lonlat + other.plot_lonlat,
         "seen_rows": card.seen_rows + data.row_digests,
+        "flight_months": card.flight_months + data.flight_months,
     }
     clear_results(folder)
     replace(calibrated, card=card.model_copy(update=changes)).save(folder, model.read_weights())
@@ -252,5 +256,5 @@ def _plot_sites(model: Model, data: FieldData) -> NDArray[np.int64]:
         return np.array([sites.number_or_group(plot.site) for plot in plots])
     if not data.placed:
         return np.full(len(plots), -1)
-    maps = {plot_crs: model.site_map(plot_crs, {}) for plot_crs in {plot.crs for plot in data.placed}}
-    return np.concatenate([maps[plot.crs].assign(plot.centre_m)[0] for plot in data.placed])
+    maps = {plot_crs: model.site_map(plot_crs) for plot_crs in {plot.crs for plot in data.placed}}
+    return np.concatenate([maps[plot.crs].assign(plot.centre_m) for plot in data.placed])

@@ -10,12 +10,12 @@ from mapper.api.field_data import FieldData
 from mapper.cells.measurements import Measurements
 from mapper.cells.variables import COLUMN
 from mapper.errors import InputError
+from mapper.products.carbon import AGB
 from mapper.quality import FULL_COVERAGE, TALLEST_CANOPY_M, Quality
 from mapper.settings import parse_options
 
 # Mg/ha of biomass for each metre of mean canopy height. Forests lie near 10, and bamboo near 4.
 _PLAUSIBLE_AGB_PER_M = 1.5, 60
-AGB = "agb_mg_ha"
 
 
 class Screening(BaseModel):

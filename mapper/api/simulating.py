@@ -18,7 +18,7 @@ from mapper.models.network.devices import choose_device
 from mapper.products.cog import write_cog
 from mapper.products.layers import target_layer
 from mapper.products.raster import Raster
-from mapper.products.writer import cog_name
+from mapper.products.stored import cog_name
 from mapper.progress import Listener
 from mapper.simulation import survey
 from mapper.simulation.forest import SITES, grow_forest
@@ -155,7 +155,7 @@ def demo(
 
     truth = _read(forest / f"truth/{_DEMO_TARGET}.tif")
     mean, sd, q05, q95 = (_read(product / cog_name(_DEMO_TARGET + end)) for end in ("", "_sd", "_q05", "_q95"))
-    from mapper.products.picture import draw_comparison  # Matplotlib is slow to load
+    from mapper.products.figures import draw_comparison  # Matplotlib is slow to load
 
     draw_comparison(picture, truth, mean, sd, run_summary.totals.cell_m)
     coverage = np.mean(((q05 <= truth) & (truth <= q95))[mean > 0])

@@ -13,7 +13,7 @@ from mapper.api.evaluation import Evaluation, check_by, clear_results
 from mapper.api.field_data import FieldData
 from mapper.api.networks import warn_of_uncalibrated
 from mapper.api.plot_source import PlotSource
-from mapper.api.screening import AGB, Screening, check_biomass_unit
+from mapper.api.screening import Screening, check_biomass_unit
 from mapper.api.training import NetworkFit
 from mapper.engine.workers import core_count
 from mapper.errors import InputError, listing
@@ -24,6 +24,7 @@ from mapper.models.network.samples import Footprint
 from mapper.models.regression.options import Recipe
 from mapper.models.regression.predictors import has_canopy
 from mapper.models.target import TargetFit
+from mapper.products.carbon import AGB
 from mapper.settings import Settings
 from mapper.storage import Location
 
@@ -171,12 +172,13 @@ class Study:
             predictors=own.predictors,
             footprint_m=own.footprint_m,
             density_per_m2=None if own.predictors else round(float(np.median(density_per_m2)), 2),
-            fit={target: fit.facts | {"validation": evaluation.overall(target)} for target, fit in fits.items()},
+            fit={target: fit.facts | evaluation.facts(target) for target, fit in fits.items()},
             sites=own.sites,
             seen_rows=own.row_digests,
+            flight_months=own.flight_months,
             **(changes or {}),
         )
-        model = Model(card, {target: fit.model for target, fit in fits.items()})
+        model = Model(card, {target: fit.model for target, fit in fits.items()}, own.learn_applicability())
         clear_results(folder)
         model.save(folder, weights)
         evaluation.write(folder, f"Model {kind}", card.fit)

@@ -37,7 +37,7 @@ def status(folder: PathLike, *, output: PathLike | None = None, overwrite: bool 
     else:
         state = "stopped" if pending else "finished"
     if picture and report["map"] and (rows := report["map"]["rows"]):
-        from mapper.products.picture import draw_progress  # Matplotlib is slow to load
+        from mapper.products.figures import draw_progress  # Matplotlib is slow to load
 
         west, south, side_m = (report["map"][key] for key in ("west", "south", "square_m"))
         marks = np.array([[list(MARKS).index(mark) for mark in row] for row in rows])

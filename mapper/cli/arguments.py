@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+import mapper
 from mapper.errors import InputError, choices
 from mapper.toml import read_toml
 
@@ -13,9 +14,11 @@ _LIST_OPTIONS = ("--lidar", "--target", "--pretrain", "--predictors", "--by")
 _LISTS_OF_COMPARE = ("--model", "--variables")
 # Their Python keywords, and their flags.
 _TABLE_OPTIONS = {
-    name: f"--{name}" for name in ("training", "fill", "fixed", "varying", "sampler", "screening", "only", "delivery")
+    name: f"--{name}"
+    for name in ("training", "fill", "fixed", "varying", "sampler", "screening", "only", "delivery", "carbon")
 }
 _TABLE_OPTIONS |= {f"{name}s": f"--{name}" for name in ("setting", "column", "unit", "subplot")}
+_TABLE_OPTIONS["site_codes"] = "--site-code"
 _SECTIONS = ("fit", "compare")
 
 
@@ -88,3 +91,11 @@ def api_options(context: typer.Context) -> dict[str, Any]:
         if name in context.params:
             options[name] = pairs(flag, [*context.meta.get(name, ()), *options.get(name, ())])
     return options
+
+
+def call(context: typer.Context) -> Any:
+    """The Python function of the command's name, with its progress shown."""
+    from mapper.cli.display import showing_progress
+
+    with showing_progress() as listener:
+        return getattr(mapper, str(context.info_name).replace("-", "_"))(**api_options(context), progress=listener)

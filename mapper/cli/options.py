@@ -21,6 +21,7 @@ Kind = Annotated[str, Option(metavar="KIND", help=KINDS)]
 Output = Annotated[str, Option("--output", "-o", metavar="PATH", help="Where to write.")]
 Cell = Annotated[float | None, Option(metavar="METRES", help="Cell size.  [default: the model's plot size, else 20]")]
 Origin = Annotated[tuple[float, float] | None, Option(metavar="X Y", help="A corner of any cell.  [default: 0 0]")]
+Align = Annotated[str | None, Option(metavar="RASTER", help="Take the CRS, origin and cell size from this raster.")]
 Bounds = Annotated[
     tuple[float, float, float, float] | None, Option(metavar="W S E N", help="Map only the cells that touch this box.")
 ]

@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from mapper.cli.estimates import describe_counts, show_estimates
 from mapper.errors import listing
 
 if TYPE_CHECKING:
@@ -30,10 +31,6 @@ _STYLES = {
 }
 
 
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
-
-
 def describe_survey(survey: Mapping[str, Any]) -> str:
     return survey["name"] + " (ground found by mapper)" * survey["classified"]
 
@@ -49,12 +46,11 @@ def show_run(summary: RunSummary) -> None:
         print("  No file needed decoding again")
     print(f"  CRS: {label(totals.crs)}; surveys: {listing(map(describe_survey, totals.surveys))}")
     buildings = f"; {totals.building_points:,} on buildings count as open ground" if totals.building_points else ""
-    print(f"  Points dropped, of {totals.points:,}: {_counts(totals.dropped_points)}{buildings}")
-    print(f"  Cells flagged: {_counts(totals.flagged_cells)}")
+    print(f"  Points dropped, of {totals.points:,}: {describe_counts(totals.dropped_points)}{buildings}")
+    print(f"  Cells flagged: {describe_counts(totals.flagged_cells)}")
     if totals.site_cells:
-        print(f"  Site effects: {_counts({_SITE_SOURCES[kind]: n for kind, n in totals.site_cells.items()})}")
-    for target, mean in totals.means.items():
-        print(f"  Mean {target} over all scanned land: {mean:,.1f}")
+        print(f"  Site effects: {describe_counts({_SITE_SOURCES[kind]: n for kind, n in totals.site_cells.items()})}")
+    show_estimates(summary.estimates)
 
 
 def show_fit(summary: FitSummary) -> None:
@@ -110,7 +106,7 @@ def show_comparison(summary: Comparison) -> None:
 
 def show_plots(summary: PlotValues, output: str) -> None:
     print(f"Summed {summary.trees:,} trees to {len(summary.columns['plot_id']):,} plots: {output}")
-    print(f"  Rows left out: {_counts(summary.left_out)}")
+    print(f"  Rows left out: {describe_counts(summary.left_out)}")
     for name, values in list(summary.columns.items())[1:]:
         print(f"  {name}: mean {values.mean():,.1f}, from {values.min():,.1f} to {values.max():,.1f}")
 

@@ -11,8 +11,8 @@ from mapper.cells.cloud import Cloud
 from mapper.cells.footprints import Layout
 from mapper.cells.measurements import Measurements, Tally
 from mapper.cells.variables import COLUMN
-from mapper.engine.job import Estimator, Job
-from mapper.engine.summary import FIXED_POINT
+from mapper.engine.estimator import Estimator
+from mapper.engine.job import Job
 from mapper.grid import CellSet, box_of
 from mapper.lidar.points import Points
 from mapper.lidar.tiles import Survey
@@ -92,26 +92,23 @@ def _layers(
     values: Values = {
         CELLS: indices,
         "metrics": described.variables,
+        "dry_share": described.dry_share,
         "coverage": whole.coverage,
         "point_density": whole.density_per_m2,
         "pulse_density": whole.pulses_per_m2,
         "quality": _shared_flags(squares, len(indices), _DOUBTS) | own_flags,
     }
     if estimator:
-        centres_m = job.grid.centres_m(indices)
-        wanted = estimator.mask.holds(centres_m) if estimator.mask else np.ones(len(indices), np.bool_)
-        if estimator.model.card.network:
-            footprints = _run_network(estimator, view.cloud, whole, layout, wanted, values)
-        else:
-            footprints = squares[wanted.repeat(layout.divisions**2)]
-        _estimate(estimator, centres_m, wanted, footprints, values, counts)
+        footprints = (
+            _run_network(estimator, view.cloud, whole, layout, values) if estimator.model.card.network else squares
+        )
+        estimator.estimate(values, footprints, squares, job.grid)
     counts["cells"] += len(indices)
     counts["wooded"] += int(np.count_nonzero(whole.variables[:, COLUMN["H95"]] > 0))
     counts["tall"] += int(np.count_nonzero(whole.variables[:, COLUMN["H95"]] > UNUSUAL_CANOPY_M))
-    counts["scanned_cells"] += _fixed_sum(whole.coverage)
     for kind in (Tally.ISOLATED, Tally.THINNED, Tally.BUILDING):
         counts[kind.name.lower()] += int(whole.counts[:, kind].sum())
-    for flag in Quality:
+    for flag in (Quality.NO_DATA, Quality.NO_GROUND, Quality.IMPLAUSIBLE_HEIGHT):  # they say why a map is empty
         counts[f"flag:{flag.label}"] += int(np.count_nonzero(values["quality"] & flag.value))
     return values
 
@@ -123,63 +120,25 @@ def _shared_flags(footprints: Measurements, cells: int, doubts: int) -> NDArray[
 
 
 def _run_network(
-    estimator: Estimator,
-    cloud: Cloud,
-    whole: Measurements,
-    layout: Layout,
-    wanted: NDArray[np.bool_],
-    values: Values,
+    estimator: Estimator, cloud: Cloud, whole: Measurements, layout: Layout, values: Values
 ) -> Measurements:
-    """The footprints of the wanted cells, whose flags it makes those of the network."""
+    """The footprints of the cells, whose flags it makes those of the network."""
     card, run = estimator.model.card.network, estimator.network
     assert card
     assert run
     reads_heights = card.footprint.reads_heights
-    centres_mm = layout.footprint_centres_mm(values[CELLS][wanted])
+    centres_mm = layout.footprint_centres_mm(values[CELLS])
     quality = values["quality"]
     cutouts = cloud.cut_circles(centres_mm, layout.radius_mm, heights=reads_heights)
     footprints = card.estimate(cutouts, run)
     # Open water returns too few points for a network, and the ground under a large building is a guess.
     is_built_or_wet = whole.flagged(Quality.WATER) | (whole.counts[:, Tally.BUILDING] > 0)
-    treeless = (is_built_or_wet & (values["metrics"][:, COLUMN["GF"]] == 1))[wanted].repeat(layout.divisions**2)
+    treeless = (is_built_or_wet & (values["metrics"][:, COLUMN["GF"]] == 1)).repeat(layout.divisions**2)
     footprints.estimates[treeless] = footprints.quality[treeless] = 0
     if not reads_heights:
         # The network needs no ground, so the lack of it must not mark its values. Variables that lack it are dropped.
         values["metrics"][quality & _NO_GROUND > 0] = np.nan
         quality = quality & ~np.uint16(_NO_GROUND | _NO_DATA)
     doubts = _DOUBTS | _OF_THE_WHOLE | (Quality.EXTRAPOLATED | Quality.WATER).value
-    quality[wanted] = quality[wanted] & doubts | _shared_flags(footprints, int(wanted.sum()), doubts)
-    values["quality"] = quality
+    values["quality"] = quality & doubts | _shared_flags(footprints, len(quality), doubts)
     return footprints
-
-
-def _estimate(
-    estimator: Estimator,
-    centres_m: NDArray[np.float64],
-    wanted: NDArray[np.bool_],
-    footprints: Measurements,
-    values: Values,
-    counts: Counter[str],
-) -> None:
-    sites, given = estimator.sites.assign(centres_m)
-    if estimator.sites.given_names:
-        values["site"] = given
-    sites, given = sites[wanted], given[wanted]
-    own = (given == 0) & (sites >= 0) & estimator.model.has_site_effects
-    counts["site:given"] += int(np.count_nonzero(given))
-    counts["site:near_plots"] += int(np.count_nonzero(own))
-    counts["site:population"] += int(np.count_nonzero((given == 0) & ~own))
-    values["quality"][~wanted] |= Quality.MASKED.value
-    for target, prediction in estimator.model.predict(footprints, sites, estimator.seed).items():
-        for name, layer in prediction.layers(target).items():
-            values[name] = np.full((len(wanted), *layer.shape[1:]), np.nan, layer.dtype)
-            values[name][wanted] = layer
-        values["quality"][wanted] |= prediction.extrapolated * np.uint16(Quality.EXTRAPOLATED)
-        weights = values["coverage"][wanted] * ~np.isnan(prediction.mean)
-        counts[f"sum:{target}"] += _fixed_sum(np.nan_to_num(prediction.mean) * weights)
-        counts[f"weight:{target}"] += _fixed_sum(weights)
-
-
-def _fixed_sum(values: NDArray[np.float32]) -> int:
-    """In integers, so that a total does not depend on how cells were shared between tasks."""
-    return int(np.rint(values.astype(np.float64) * FIXED_POINT).astype(np.int64).sum())

@@ -4,31 +4,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from mapper.cells.footprints import Layout, halo
-from mapper.cells.mask import Mask
+from mapper.cells.regions import Regions
+from mapper.engine.estimator import Estimator
+from mapper.engine.workspace import Workspace
 from mapper.grid import Box, CellSet, Grid
 from mapper.lidar.points import Halo, Region
-from mapper.models.model import Model
-from mapper.models.network.voxels import Run
-from mapper.models.sites import SiteMap
+from mapper.products.description import Description
 from mapper.settings import Heights, Settings
-from mapper.storage import Location, digest
-
-WORK_FOLDER = ".mapper"
-# Raise this when the layout of a part changes, or the same input would give other values.
-WORK_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Estimator:
-    """A model, where it runs, and how cells get their site effects."""
-
-    model: Model
-    sites: SiteMap
-    seed: int
-    device: str = "cpu"
-    mask: Mask | None = None
-    network: Run | None = None
-    """Given once it is known which workers run it."""
+from mapper.storage import Location
 
 
 @dataclass(frozen=True)
@@ -43,21 +26,19 @@ class Job:
     estimator: Estimator | None
     """None maps the variables alone."""
     scratch_root: Location | None = None
-    """Where the user wants the strips, if not in the output."""
 
     @property
     def grid(self) -> Grid:
         return self.layout.grid
 
+    @property
+    def mask(self) -> Regions | None:
+        return self.estimator.mask if self.estimator else None
+
     @cached_property
-    def recipe(self) -> dict[str, object]:
-        """All that decides a cell's values, apart from the points."""
-        estimator = self.estimator
-        return {
-            "model": estimator and estimator.model.fingerprint,
-            "sites": estimator and estimator.sites.fingerprint,
-            "mask": estimator and estimator.mask and estimator.mask.fingerprint,
-            "seed": estimator and estimator.seed,
+    def space(self) -> Workspace:
+        recipe: dict[str, object] = {
+            **(self.estimator.recipe if self.estimator else {"model": None}),
             "crs": self.crs,
             "grid": asdict(self.grid),
             "footprint_mm": self.layout.side_mm,
@@ -65,29 +46,16 @@ class Job:
             "heights": self.heights.value,
             "settings": self.settings.model_dump(mode="json"),
         }
-
-    @cached_property
-    def work(self) -> Location:
-        """The folder of this recipe's parts."""
-        return self.output / WORK_FOLDER / digest(WORK_FORMAT, self.recipe)
+        return Workspace(self.output, recipe, self.scratch_root)
 
     @property
-    def parts(self) -> Location:
-        return self.work / "parts"
+    def description(self) -> Description:
+        """But for its surveys."""
+        measured = Description(settings=self.settings, heights=self.heights, footprint_mm=self.layout.side_mm)
+        return self.estimator.describe(measured) if self.estimator else measured
 
-    @property
-    def staging(self) -> Location:
-        return self.work / "staging"
-
-    @cached_property
-    def scratch(self) -> Location:
-        """A folder of this job alone, even where others are given the same one."""
-        root = self.scratch_root
-        return root / f"mapper-{digest(self.work.resolve().url)}" if root else self.work / "scratch"
-
-    @property
-    def strips(self) -> Location:
-        return self.scratch / "strips"
+    def wants(self, cells: Box) -> bool:
+        return cells.area > 0 and (not self.mask or bool(self.mask.within(cells).any()))
 
     def halo(self, classifies: bool) -> Halo:
         """Of a cell, in a survey whose ground is to be found or not."""

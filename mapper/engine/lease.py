@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import psutil
 
-from mapper.engine.job import WORK_FOLDER
+from mapper.engine.workspace import WORK_FOLDER
 from mapper.errors import IncompleteError, InputError
 from mapper.storage import Location
 

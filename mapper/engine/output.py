@@ -8,20 +8,19 @@ have `incomplete.json` in its place.
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
-from mapper.engine.job import WORK_FOLDER, Job
 from mapper.engine.lease import Record, is_of_lease
+from mapper.engine.workspace import WORK_FOLDER, Workspace
 from mapper.errors import InputError, listing
-from mapper.grid import Box
-from mapper.lidar.archive import Findings
-from mapper.lidar.catalog import Source
-from mapper.products.writer import Staging, remove_raster
+from mapper.products.stored import ZARR_NAME, Product
+from mapper.products.writer import Staging, output_names, remove_output
 from mapper.storage import Location, digest
 
 PRODUCT_FORMAT = "mapper-product"
 PRODUCT_VERSION = 1
 # A record is a file that anyone can edit, so it cannot have anything else deleted.
-_OWN_NAME = re.compile(r"map\.zarr|cog/\w+\.tif")
+_OWN_NAME = re.compile(r"map\.zarr|cog/\w+\.(tif|qml)|report\.html|stac\.json")
 
 
 def record_files(output: Location) -> tuple[Location, Location, Location]:
@@ -30,13 +29,12 @@ def record_files(output: Location) -> tuple[Location, Location, Location]:
 
 
 class Output:
-    def __init__(self, job: Job, files: Sequence[Source], names: Sequence[str], *, overwrite: bool) -> None:
-        """Claim the folder for the rasters `names`, or refuse without changing it."""
-        self._job, self._names = job, list(names)
-        self._folder = job.output
-        self._finished_file, self._incomplete_file, self._pending_file = record_files(job.output)
-        self._findings_file = job.work / "findings.json"
-        self.finished, incomplete, pending = map(read_record, record_files(job.output))
+    def __init__(self, space: Workspace, inputs: list[Record], names: Sequence[str], *, overwrite: bool) -> None:
+        """Claim the folder for the outputs `names`, or refuse without changing it."""
+        self._space, self._inputs, self._names = space, inputs, list(names)
+        self._folder = space.output
+        self._finished_file, self._incomplete_file, self._pending_file = record_files(space.output)
+        self.finished, incomplete, pending = map(read_record, record_files(space.output))
         self._owned = {
             name
             for record in (self.finished, incomplete, pending)
@@ -46,24 +44,27 @@ class Output:
         for name in names:
             if name not in self._owned and (self._folder / name).holds_data():
                 raise _foreign(self._folder / name)
-        paths = [str(file.location) for file in files]
-        resumes = pending is not None and pending["recipe"] == job.recipe
+        paths = [file["path"] for file in inputs]
+        resumes = pending is not None and pending["recipe"] == space.recipe
         if not overwrite:
             self._check_continues(self.finished, "a product", paths, whole=True)
-            if pending and (job.output / WORK_FOLDER / pending["work"] / "parts").names():
+            if pending and (space.output / WORK_FOLDER / pending["work"] / "parts").names():
                 self._check_continues(pending, "an unfinished run", paths, whole=False)
-        elif not resumes:
-            job.scratch.remove()
-            job.work.remove()
-        self._inputs = [_describe(file) for file in files]
+        elif not resumes and not self._only_finishing_differs(pending or self.finished):
+            space.scratch.remove()
+            space.work.remove()
         self._was_finishing = bool(pending and resumes and pending["inputs"] == self._inputs)
         self._afresh = overwrite
+
+    def _only_finishing_differs(self, record: Record | None) -> bool:
+        return record is not None and record["work"] == self._space.work.name and record["recipe"] != self._space.recipe
 
     def _check_continues(self, record: Record | None, what: str, paths: list[str], *, whole: bool) -> None:
         if record is None:
             return
         remedy = "Add --overwrite to replace it, or choose another output."
-        if other := [key for key, value in self._job.recipe.items() if record["recipe"].get(key) != value]:
+        recipe, earlier_recipe = self._space.recipe, record["recipe"]
+        if other := [key for key in recipe | earlier_recipe if recipe.get(key) != earlier_recipe.get(key)]:
             raise InputError(f"{self._folder} holds {what} that differs in: {', '.join(other)}. {remedy}")
         earlier = {file["path"] for file in record["inputs"]}
         removed = sorted(earlier.difference(paths))
@@ -83,14 +84,17 @@ class Output:
             self._tidy()
         return is_current
 
+    @property
+    def provenance(self) -> Record:
+        return {"recipe": self._space.recipe, "inputs": self._inputs}
+
     def _record(self, outputs: Sequence[str]) -> Record:
         return {
             "format": PRODUCT_FORMAT,
             "format_version": PRODUCT_VERSION,
-            "recipe": self._job.recipe,
-            "work": self._job.work.name,
+            "work": self._space.work.name,
             "outputs": list(outputs),
-            "inputs": self._inputs,
+            **self.provenance,
         }
 
     def begin(self) -> None:
@@ -99,66 +103,69 @@ class Output:
     def abandon(self) -> None:
         """Forget a run that can never give a product."""
         if not self._incomplete_file.exists():
-            if not self.finished or self.finished["work"] != self._job.work.name:
-                self._job.scratch.remove()
-                self._job.work.remove()
+            if not self.finished or self.finished["work"] != self._space.work.name:
+                self._space.scratch.remove()
+                self._space.work.remove()
             self._pending_file.remove()
-
-    def earlier_findings(self) -> Findings:
-        stored = self._findings_file.read_json() if self._findings_file.exists() else {}
-        return Findings(
-            {key: Box(*box) for key, box in stored.get("boxes_mm", {}).items()},
-            {key: tuple(days) for key, days in stored.get("days", {}).items()},
-            stored.get("grounded", {}),
-        )
-
-    def keep(self, findings: Findings) -> None:
-        """Faults are not kept, since one may pass with no change to its file."""
-        if findings:
-            self._findings_file.write_json({name: getattr(findings, name) for name in ("boxes_mm", "days", "grounded")})
 
     def publish(
         self, staging: Staging, results: Record, part_keys: Sequence[str], check: Callable[[], None], *, whole: bool
     ) -> None:
         """Put the staged rasters in place of the earlier ones. `check` is called before each change."""
-        job = self._job
+        space = self._space
         check()
         self._pending_file.write_json(self._record(sorted(self._owned.union(self._names))), compact=True)
         self._finished_file.unlink()
         self._incomplete_file.unlink()
-        for name in self._owned:
+        for name in sorted(self._owned, reverse=True):  # first those that present the rasters
             check()
-            remove_raster(self._folder / name)
-        staging.publish(self._folder, check)
+            remove_output(self._folder / name)
+        names = output_names(staging.description, whole=whole)
+        staging.publish(names, self._folder, check)
         check()
         if not whole:  # all work stays, for when the files are mended
-            self._incomplete_file.write_json(results | self._record(self._names))
+            self._incomplete_file.write_json(results | self._record(names))
             return
-        for name in job.parts.names().difference(part_keys):
+        for name in space.parts.names().difference(part_keys):
             check()
-            (job.parts / name).unlink()
+            (space.parts / name).unlink()
         self._finished_file.write_json(results | self._record(self._names))
         self._tidy()
 
     def _tidy(self) -> None:
-        job = self._job
-        others = (name for name in job.work.parent.names() - {job.work.name} if not is_of_lease(name))
-        for place in (job.scratch, job.staging, *(job.work.parent / name for name in sorted(others))):
+        space = self._space
+        others = (name for name in space.work.parent.names() - {space.work.name} if not is_of_lease(name))
+        for place in (space.scratch, space.staging, *(space.work.parent / name for name in sorted(others))):
             with suppress(OSError):  # a task that runs twice may still be writing there, and the product is whole
                 place.remove()
 
 
-def _describe(source: Source) -> Record:
-    """All that decides what a file adds to a map."""
-    named = source.named
-    told = {"survey": named.survey, "year": str(named.year), "order": named.survey and named.order}
-    return {
-        "path": str(source.location),
-        "fingerprint": source.fingerprint,
-        "points": source.header.points,
-        "read_as": source.georeference and str(source.georeference),
-        "delivery": digest(source.georeference, named.delivery.ground, told),
-    }
+@dataclass(frozen=True)
+class Finished:
+    """A whole product, as the input of another command."""
+
+    product: Product
+    record: Record
+    file: Location
+
+    @classmethod
+    def open(cls, folder: Location) -> "Finished":
+        folder = product_folder(folder)
+        file, incomplete, pending = record_files(folder)
+        if record := read_record(file):
+            return cls(Product.open(folder, record), record, file)
+        if incomplete.exists() or pending.exists():
+            raise InputError(
+                f"{folder} is an unfinished product. `mapper status` tells why, and its own command resumes it."
+            )
+        raise InputError(f"{folder} is not a product: it has no run.json. Name the output of `mapper map`.")
+
+    def as_input(self) -> Record:
+        return {"path": str(self.product.folder), "fingerprint": digest(self.record["recipe"], self.record["inputs"])}
+
+
+def product_folder(place: Location) -> Location:
+    return place.parent if place.name in (ZARR_NAME, "run.json") else place
 
 
 def _foreign(place: Location) -> InputError:

@@ -98,7 +98,7 @@ class Plan:
 def make_plan(catalog: Sequence[Tile], job: Job) -> Plan:
     side = min(1 << ((BLOCK_MM - 1) // job.grid.cell_mm).bit_length(), BLOCK_CELLS)
     reached = [(job.cells_reached(file.box_mm, file.survey.classifies), file) for file in catalog if file.box_mm.area]
-    reached = [(cells, file) for cells, file in reached if cells.area]
+    reached = [(cells, file) for cells, file in reached if job.wants(cells)]
     # Files are taken along the survey's longer side, so only the strips of a short front wait for a neighbour.
     columns, rows = (len({cells[axis] // side for cells, _ in reached}) for axis in (0, 1))
     along = int(rows > columns)

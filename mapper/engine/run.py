@@ -1,36 +1,31 @@
 """One run of `mapper map` or `mapper metrics`: plan, compute what is missing, assemble, publish."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from datetime import UTC, datetime
 
-import laspy
-import numba
-import numpy as np
-
-import mapper
 from mapper import crs
-from mapper.engine.assembly import Assembly, Stock, take_stock, work_lost
+from mapper.engine.assembly import Assembly, Stock, take_stock
 from mapper.engine.cluster import Cluster
 from mapper.engine.job import Job
-from mapper.engine.lease import Lease
-from mapper.engine.output import Output
+from mapper.engine.lease import Record
 from mapper.engine.plan import Plan, make_plan
+from mapper.engine.production import Production, producing
 from mapper.engine.schedule import Effort, Round
+from mapper.engine.staging import Staged, work_lost
 from mapper.engine.summary import RunSummary, Totals
-from mapper.engine.tracker import Tracker
-from mapper.engine.workers import START_POINTS, Needs, Workers, worker_count
+from mapper.engine.workers import Needs
 from mapper.errors import IncompleteError, InputError, listing
 from mapper.grid import Box
 from mapper.lidar.archive import Archive, Findings
+from mapper.lidar.catalog import Source
 from mapper.lidar.surveys import surveys_of
 from mapper.lidar.tiles import ROUNDING_MM, Tile
-from mapper.products.layers import Layer, product_layers
+from mapper.products.description import SurveyFacts
 from mapper.products.raster import Raster
-from mapper.products.writer import raster_names
+from mapper.products.writer import output_names
 from mapper.progress import Listener
 from mapper.quality import HEIGHT_ADVICE, TALLEST_CANOPY_M
+from mapper.storage import digest
 
 # Damaged parts and damaged strips need a further round each.
 _ROUNDS = 4
@@ -41,114 +36,105 @@ _FAULTS_SHOWN = 10
 
 def run(job: Job, archive: Archive, cluster: Cluster, *, overwrite: bool, listener: Listener | None) -> RunSummary:
     """Raises `IncompleteError`, after writing all other cells, if some file cannot be read."""
-    for folder in filter(None, [job.output, job.scratch_root]):
-        folder.require_writable()
-    tracker = Tracker(listener)
-    with Lease(job.output, tracker.status) as lease:
-        tracker.check = lease.check
-        try:
-            with cluster:
-                return _Run(job, archive, cluster, lease, tracker, overwrite=overwrite).finish()
-        except BaseException as error:
-            tracker.error = str(error) or type(error).__name__
-            raise
+    inputs, names = [_describe(source) for source in archive.sources], output_names(job.description)
+    with producing(job.space, inputs, names, cluster, overwrite=overwrite, listener=listener) as production:
+        effort = Effort()
+        record = production.begin() or _Run(job, archive, production, effort).finish()
+        return RunSummary.of(job.output, record, effort.points_decoded, effort.workers, production.seconds)
+
+
+def _describe(source: Source) -> Record:
+    """All that decides what a file adds to a map."""
+    named = source.named
+    told = {"survey": named.survey, "year": str(named.year), "order": named.survey and named.order}
+    return {
+        "path": str(source.location),
+        "fingerprint": source.fingerprint,
+        "points": source.header.points,
+        "read_as": source.georeference and str(source.georeference),
+        "delivery": digest(source.georeference, named.delivery.ground, told),
+    }
 
 
 class _Run:
-    def __init__(
-        self, job: Job, archive: Archive, cluster: Cluster, lease: Lease, tracker: Tracker, *, overwrite: bool
-    ) -> None:
-        self._started = time.perf_counter()
-        self._job, self._archive, self._cluster, self._lease, self._tracker = job, archive, cluster, lease, tracker
-        self._output = Output(job, archive.sources, raster_names(_layers(job, ())), overwrite=overwrite)
-        self._effort = Effort()
+    def __init__(self, job: Job, archive: Archive, production: Production, effort: Effort) -> None:
+        self._job, self._archive, self._production, self._effort = job, archive, production, effort
+        self._findings_file = job.space.work / "findings.json"
 
-    def finish(self) -> RunSummary:
-        job, archive, output, effort = self._job, self._archive, self._output, self._effort
-        if output.finished and output.is_current():
-            return self._summary(Totals(**output.finished["totals"]))
-        self._tracker.begin()
-        output.begin()
-        archive.findings.add(output.earlier_findings())
+    def finish(self) -> Record:
+        job, archive, production = self._job, self._archive, self._production
+        if self._findings_file.exists():
+            archive.findings.add(Findings.from_json(self._findings_file.read_json()))
         tiles, plan, stock = self._compute()
-        computed = time.perf_counter()
+        compute_s = production.seconds
 
-        surveys = surveys_of(tiles)
+        description = job.description.model_copy(update={"surveys": tuple(map(SurveyFacts.of, surveys_of(tiles)))})
         faults = list(dict.fromkeys([*archive.unplaced.values(), *(task.file.fault for task in plan.unread)]))
-        totals = Totals.of(stock.counts, job, len(archive.sources), surveys)
+        totals = Totals.of_parts(stock.counts, job, len(archive.sources), description)
         if totals.cells == totals.flagged_cells["no_data"] and not (faults and plan.files):
-            output.abandon()
+            production.output.abandon()
             raise InputError("\n".join(faults[:_FAULTS_SHOWN])) if faults else _nothing_to_map(job, archive, totals)
-        # Claims are padded for rounding, which must not add a row of cells.
-        unread = (job.grid.cells_touching(t.file.box_mm.pad(-ROUNDING_MM)).clip(t.claim.cells) for t in plan.unread)
-        spans = [*filter(None, stock.cells.values()), *(cells for cells in unread if cells.area)]
-        if not spans:
+        flown = self._cells_of(tiles if job.mask else [task.file for task in plan.unread])
+        if not (spans := [*filter(None, stock.cells.values()), *flown]):
             raise InputError("\n".join(faults[:_FAULTS_SHOWN]))
         raster = Raster(job.grid, Box.around(spans), job.crs)
         if raster.cells.area > max(_FREE_CELLS, _EMPTY_PER_MAPPED_CELL * totals.cells):
             raise _too_scattered(tiles, raster)
-        assembly = Assembly(raster, stock, plan.surveys, [task.claim.cells for task in plan.unread])
-        totals.flagged_cells["unread"] = assembly.unread_cells
-        staging = assembly.stage(job, _layers(job, [survey.name for survey in surveys]), self._enlist, self._tracker)
-        timings = {"compute_s": computed - self._started, "write_s": time.perf_counter() - computed}
-        results = {
-            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-            "versions": {module.__name__: module.__version__ for module in (mapper, np, numba, laspy)},
-            "totals": asdict(totals),
-            "faults": faults,
-            "last_run": asdict(effort) | {name: round(seconds, 3) for name, seconds in timings.items()},
-        }
-        output.publish(staging, results, list(stock.cells), self._lease.check, whole=not faults)
-        if faults:
-            raise _incomplete(job, faults, totals, unplaced=bool(archive.unplaced))
-        return self._summary(totals)
+        description = job.estimator.describe(description, raster) if job.estimator else description
 
-    def _summary(self, totals: Totals) -> RunSummary:
-        seconds = time.perf_counter() - self._started
-        return RunSummary(str(self._job.output), totals, self._effort.points_decoded, self._effort.workers, seconds)
+        def results(staged: Staged) -> Record:
+            timings = {"compute_s": round(compute_s, 3), "write_s": round(production.seconds - compute_s, 3)}
+            counts = asdict(totals.with_rasters(staged, description))
+            return {"totals": counts, "faults": faults, "last_run": asdict(self._effort) | timings}
+
+        assembly = Assembly(raster, stock, plan.surveys, [task.claim.cells for task in plan.unread], flown)
+        draft = assembly.draft(job, description, whole=not faults)
+        record = production.publish(draft, assembly.contents, results, list(stock.cells))
+        if faults:
+            raise _incomplete(job, faults, Totals(**record["totals"]), unplaced=bool(archive.unplaced))
+        return record
+
+    def _cells_of(self, tiles: Sequence[Tile]) -> list[Box]:
+        """Claims are padded for rounding, which must not add a row of cells."""
+        job, boxes_mm = self._job, (tile.box_mm.pad(-ROUNDING_MM) for tile in tiles)
+        boxes = (job.grid.cells_touching(box_mm) for box_mm in boxes_mm if box_mm.area)
+        return [own for cells in boxes if (own := cells.clip(job.bounds or cells)).area]
 
     def _compute(self) -> tuple[list[Tile], Plan, Stock]:
         """Plan and run until decoding has nothing to correct, and every part of the plan is stored and sound."""
-        job, archive = self._job, self._archive
+        job, archive, production = self._job, self._archive, self._production
 
         def keep(found: Findings) -> None:
             archive.findings.add(found)
-            self._output.keep(archive.findings)
+            if archive.findings:
+                self._findings_file.write_json(archive.findings.as_json())
 
         rounds = 0
         while rounds < _ROUNDS:
             tiles = archive.tiles()
+            if job.estimator:
+                job.estimator.cover([job.cells_reached(t.box_mm, t.survey.classifies) for t in tiles if t.box_mm.area])
             plan = make_plan(tiles, job)
             for fault in archive.unplaced.values():
-                self._tracker.fail(None, fault)
-            if not Round(plan, job, self._tracker, self._effort).run(self._cluster, self._needs(plan), keep):
+                production.tracker.fail(None, fault)
+            if not Round(plan, job, production.tracker, self._effort).run(production.cluster, self._needs(plan), keep):
                 keys = list(plan.surveys)
-                stock = take_stock(job, keys, self._enlist, self._tracker)
+                stock = take_stock(job, keys, production.enlist, production.tracker)
                 if len(stock.cells) == len(keys):
                     return tiles, plan, stock
                 rounds += 1
             del tiles, plan  # before the next are made
-        raise work_lost(job.work)
+        raise work_lost(job.space.work)
 
     def _needs(self, plan: Plan) -> Needs:
-        job, files = self._job, [self._lease.claim]
-        if self._cluster.is_given:
+        job, claim = self._job, self._production.lease.claim
+        files = [claim]
+        if self._production.cluster.is_given:
             files += [task.file.location for task in plan.files[:1]]
             if job.scratch_root:
-                files.append(job.scratch / self._lease.claim.name)
+                files.append(job.space.scratch / claim.name)
                 files[-1].write_bytes(b"")
         return Needs(tuple(files), job.estimator.device if job.estimator and job.estimator.model.card.network else "")
-
-    def _enlist(self, points: int, tasks: int) -> Workers:
-        """For the rasters. Small ones are written here, where the libraries are loaded once."""
-        count = worker_count(self._cluster.requested_workers, points, tasks) if points > START_POINTS else 1
-        return self._cluster.enlist(count, Needs((self._lease.claim,)))
-
-
-def _layers(job: Job, survey_names: Sequence[str]) -> list[Layer]:
-    if job.estimator is None:
-        return product_layers((), (), survey_names)
-    return product_layers(job.estimator.model.targets, job.estimator.sites.given_names, survey_names)
 
 
 def _incomplete(job: Job, faults: Sequence[str], totals: Totals, *, unplaced: bool) -> IncompleteError:
@@ -185,6 +171,8 @@ def _nothing_to_map(job: Job, archive: Archive, totals: Totals) -> InputError:
         )
     if totals.cells:
         return InputError(f"No point of {names} lies near a ground point. Add --delivery ground=classify.")
+    if job.mask:
+        return InputError(f"No point of {names} lies inside --mask{' and --bounds' * bool(job.bounds)}. Check its CRS.")
     if job.bounds:
         return InputError(f"No point of {names} lies within --bounds. Give them in {crs.label(job.crs)}.")
     return InputError(f"Every point of {names} is withheld or noise. See the settings keep_withheld and noise_classes.")

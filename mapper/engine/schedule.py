@@ -53,8 +53,8 @@ class Round:
     def __init__(self, plan: Plan, job: Job, tracker: Tracker, effort: Effort) -> None:
         self._found = Findings()
         self._plan, self._job, self._tracker, self._effort = plan, job, tracker, effort
-        parts = job.parts.names()
-        self._backlog = Backlog(plan, parts, job.strips.names())
+        parts = job.space.parts.names()
+        self._backlog = Backlog(plan, parts, job.space.strips.names())
         self._files_left = len(self._backlog.files)
         self._deaths: list[str] = []
         self._in_a_row = 0
@@ -122,7 +122,7 @@ class Round:
             if isinstance(step, Decoding):
                 self._after_decoding(step, receipt)
             elif receipt.lost_strips:
-                (self._job.strips / receipt.lost_strips).unlink()
+                (self._job.space.strips / receipt.lost_strips).unlink()
             else:
                 self._backlog.seams_done(step)
                 if self._seams:

@@ -41,14 +41,14 @@ def peak_bytes(plan: Plan, job: Job, files: Sequence[FileTask], workers: int) ->
 
 def require_scratch(plan: Plan, job: Job, backlog: Backlog, workers: int) -> None:
     files = [step.task for step in backlog.files if step.wants_strips]
-    if not (files and job.scratch.is_local):
+    if not (files and job.space.scratch.is_local):
         return
-    job.scratch.make_folder()
-    free = shutil.disk_usage(job.scratch.path).free
+    job.space.scratch.make_folder()
+    free = shutil.disk_usage(job.space.scratch.path).free
     if free > sum(task.file.points for task in files) * POINT.itemsize:
         return
     # Those from an earlier run go as the new ones come.
-    free += sum(os.path.getsize((job.strips / name).path) for name in job.strips.names())
+    free += sum(os.path.getsize((job.space.strips / name).path) for name in job.space.strips.names())
     if (needed := peak_bytes(plan, job, files, workers)) > free:
         raise InputError(
             f"This job needs about {needed / 1e6:,.0f} MB of scratch space, and the disk of "

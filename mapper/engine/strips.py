@@ -72,7 +72,7 @@ class StripWriter:
 
 @contextmanager
 def write_strips(job: Job, task: FileTask) -> Iterator[StripWriter]:
-    with (job.strips / task.strips_key).create(durable=False) as stream, zipfile.ZipFile(stream, "w") as archive:
+    with (job.space.strips / task.strips_key).create(durable=False) as stream, zipfile.ZipFile(stream, "w") as archive:
         yield (writer := StripWriter(archive, job, task))
         writer.flush()
 
@@ -82,7 +82,7 @@ def read_strips(job: Job, task: SeamTask) -> Iterator[Points]:
     for key, survey in task.strips.items():
         box_mm = job.region(task.block, task.surveys[survey].classifies).box_mm
         try:
-            with (job.strips / key).open() as stream, zipfile.ZipFile(stream) as archive:
+            with (job.space.strips / key).open() as stream, zipfile.ZipFile(stream) as archive:
                 for name in archive.namelist():
                     if name.startswith(prefix):
                         # Kernels are compiled for writable arrays; a read-only one would compile them again.

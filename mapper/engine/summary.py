@@ -1,24 +1,20 @@
 """What a run reports."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from mapper.engine.estimator import SITE_KINDS
 from mapper.engine.job import Job
-from mapper.grid import MM_PER_M
-from mapper.lidar.tiles import Survey
+from mapper.engine.lease import Record
+from mapper.engine.staging import Staged
+from mapper.grid import M2_PER_HA, MM_PER_M
+from mapper.products.description import Description
+from mapper.products.totals.rows import Row
 from mapper.quality import Quality
+from mapper.storage import Location
 
-# Sums of fractions are counted in millionths.
-FIXED_POINT = 10**6
 _DROPPED = ("withheld", "noise", "wire", "duplicate", "isolated", "thinned")
-
-
-def describe_survey(survey: Survey) -> dict[str, Any]:
-    year = None if math.isnan(survey.year) else round(survey.year, 3)
-    return {"name": survey.name, "year": year, "classified": survey.classifies}
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Totals:
     building_points: int
     """They count as open ground."""
     surveys: list[dict[str, Any]]
-    """Newest first: `name`, `year` or None, and whether mapper `classified` its ground."""
+    """Newest first: `name`, `year` or None, `months`, and whether mapper `classified` its ground."""
     cell_m: float
     cells: int
     """Those that hold points."""
@@ -47,24 +43,34 @@ class Totals:
     """Of each target, over the scanned area."""
 
     @classmethod
-    def of(cls, counts: Counter[str], job: Job, files: int, surveys: Sequence[Survey]) -> "Totals":
-        cell_m = job.grid.cell_mm / MM_PER_M
-        targets = job.estimator.model.targets if job.estimator else ()
-        site_kinds = ("given", "near_plots", "population") if job.estimator else ()
+    def of_parts(cls, counts: Counter[str], job: Job, files: int, description: Description) -> "Totals":
+        """Until `with_rasters`, it lacks areas, means, and most flags."""
         return cls(
             crs=job.crs,
             files=files,
             points=counts["decoded"],
             dropped_points={kind: counts[kind] for kind in _DROPPED},
             building_points=counts["building"],
-            surveys=[describe_survey(survey) for survey in surveys],
-            cell_m=cell_m,
+            surveys=[survey.model_dump(mode="json") for survey in description.surveys],
+            cell_m=job.grid.cell_mm / MM_PER_M,
             cells=counts["cells"],
             tall_share=counts["tall"] / max(counts["wooded"], 1),
-            scanned_ha=counts["scanned_cells"] / FIXED_POINT * cell_m**2 / 10_000,
+            scanned_ha=0,
             flagged_cells={flag.label: counts[f"flag:{flag.label}"] for flag in Quality},
-            site_cells={kind: counts[f"site:{kind}"] for kind in site_kinds},
-            means={t: counts[f"sum:{t}"] / counts[f"weight:{t}"] for t in targets if counts[f"weight:{t}"]},
+            site_cells={},
+            means={},
+        )
+
+    def with_rasters(self, staged: Staged, description: Description) -> "Totals":
+        return replace(
+            self,
+            cells=staged.cells,
+            scanned_ha=staged.scanned_cells * self.cell_m**2 / M2_PER_HA,
+            flagged_cells={flag.label: staged.flagged_cells[flag.label] for flag in Quality},
+            site_cells={kind: staged.site_cells[kind] for kind in SITE_KINDS if description.model},
+            means={
+                r["layer"]: r["mean"] for r in staged.estimates if r["layer"] in description.targets and r["area_ha"]
+            },
         )
 
 
@@ -72,7 +78,13 @@ class Totals:
 class RunSummary:
     output: str
     totals: Totals
+    estimates: list[Row]
+    """The rows of `mapper totals` for the whole map."""
     points_decoded: int
     """By this call; 0 if the product was already up to date."""
     workers: int
     seconds: float
+
+    @classmethod
+    def of(cls, output: Location, record: Record, points_decoded: int, workers: int, seconds: float) -> "RunSummary":
+        return cls(str(output), Totals(**record["totals"]), record["estimates"], points_decoded, workers, seconds)

@@ -42,7 +42,7 @@ Step = Decoding | SeamTask
 def run_steps(job: Job, steps: Sequence[Step], used_strips: Sequence[str]) -> list[Receipt]:
     """Several tasks that cost the scheduler one. Each stores its own part, so a fault loses only the one under way."""
     for key in used_strips:
-        (job.strips / key).unlink()
+        (job.space.strips / key).unlink()
     return [decode_file(job, *step) if isinstance(step, Decoding) else finish_seams(job, step) for step in steps]
 
 
@@ -79,7 +79,7 @@ def decode_file(job: Job, task: FileTask, wants_strips: bool, wants_part: bool) 
         own = CellSet(task.claim.cells, ~task.seams_in(task.claim.cells).mask)
         _finish(job, task.key, own, lambda: held, [tile.survey], seen.counts)
     elif wants_part:
-        write_part(job.parts / task.key, [], seen.counts)
+        write_part(job.space.parts / task.key, [], seen.counts)
     return Receipt()
 
 
@@ -95,7 +95,9 @@ def _finish(
     job: Job, key: str, cells: CellSet, source: Source, surveys: Sequence[Survey], counts: Counter[str]
 ) -> None:
     pieces = []
+    if job.mask:
+        cells = CellSet(cells.box, cells.mask & (job.mask.within(cells.box) > 0))
     for window, batches in windows(cells, source, surveys, job):
         pieces += map_cells(window, batches, surveys, job, counts)
         del batches  # before the next window is read
-    write_part(job.parts / key, pieces, counts)
+    write_part(job.space.parts / key, pieces, counts)

@@ -28,6 +28,9 @@ _ALIASES = {
     "lidar_year": ("lidar_date", "flight_year", "flight_date"),
     "dbh_cm": ("dbh_mm", "dbh_in", "dbh_m", "dbh", "girth_cm", "girth_mm"),
     "height_m": ("height_dm", "height_cm", "height_ft", "height"),
+    "fraction": ("carbon_fraction",),
+    "fraction_sd": ("carbon_fraction_sd",),
+    "root_shoot": ("root_to_shoot", "root_shoot_ratio", "root_to_shoot_ratio"),
     "wood_density": ("wood_density_g_cm3", "wood_density_kg_m3"),
 }
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -122,6 +125,11 @@ class Table:
             raise InputError(
                 f"{self.file} has no column {heading!r}. {choices(heading, filter(None, self.header))} {advice}".strip()
             )
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The headings of all other columns."""
+        used = set(map(self.position, names))
+        return [heading for position, heading in enumerate(self.header) if heading and position not in used]
 
     def where(self, row: int) -> str:
         return f"{self.file}, {self.lines[row]}"

@@ -12,7 +12,8 @@ from mapper.errors import InputError, choices, listing
 from mapper.field.equations import Equation
 from mapper.field.plots import COLUMNS, SIZES, Plot
 from mapper.field.table import Table, key
-from mapper.field.units import M2_PER_HA, quantity_of, read_quantity
+from mapper.field.units import quantity_of, read_quantity
+from mapper.grid import M2_PER_HA
 
 MEASURES = ("dbh_cm", "height_m", "wood_density", "agb_kg", "volume_m3", "stems_ha", "count", "distance_m")
 # Where one of these tells trees apart, some of them are usually dead.

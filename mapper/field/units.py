@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from mapper.errors import InputError, listing
 from mapper.field.table import Table, key
+from mapper.grid import M2_PER_HA
 from mapper.quality import TALLEST_CANOPY_M
 
-M2_PER_HA = 10_000
 # Products store draws as float16, whose largest value is 65,504.
 LARGEST_TARGET = 30_000
 _ACRE_HA, _FOOT_M, _POUND_MG = 0.40468564224, 0.3048, 0.45359237e-3

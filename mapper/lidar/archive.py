@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import cast
+from typing import Any, cast
 
 from mapper.errors import InputError, listing
 from mapper.grid import Box
@@ -51,6 +51,15 @@ class Findings:
     def add(self, other: "Findings") -> None:
         for name, found in vars(other).items():
             getattr(self, name).update(found)
+
+    def as_json(self) -> dict[str, Any]:
+        """Faults are not kept, since one may pass with no change to its file."""
+        return {"boxes_mm": self.boxes_mm, "days": self.days, "grounded": self.grounded}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Findings":
+        boxes_mm = {key: Box(*box) for key, box in stored["boxes_mm"].items()}
+        return cls(boxes_mm, {key: tuple(days) for key, days in stored["days"].items()}, stored["grounded"])
 
     @classmethod
     def of_fault(cls, tile: Tile, error: UnreadableError) -> "Findings":

@@ -34,6 +34,15 @@ def year_of(day: float) -> float:
     return 1980 + (day + 5.5) / 365.25
 
 
+def month_of(year: float) -> list[int]:
+    """Nothing for NaN, or for a whole year or a span of years, which are given as their middle.
+
+    >>> month_of(2019.2), month_of(2019.5)
+    ([3], [])
+    """
+    return [int(year % 1 * 12) + 1] if year % 0.5 > 0 else []
+
+
 def campaigns(days: Iterable[int]) -> list[tuple[int, int]]:
     """The first and last day of each run that has no long pause.
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from mapper.errors import InputError
-from mapper.lidar.dates import END_DAY, campaigns, date_of, year_of
+from mapper.lidar.dates import END_DAY, campaigns, date_of, month_of, year_of
 from mapper.lidar.tiles import Survey, Tile
 
 MOST_SURVEYS = 60_000  # a map stores their numbers in 16 bits
@@ -41,7 +41,8 @@ def assign_surveys(tiles: Sequence[Tile], classifies: Callable[[Sequence[Tile]],
     assigned = []
     for rank, key in enumerate(sorted(members, key=age)):
         name = key if isinstance(key, str) else " to ".join(dict.fromkeys(str(date_of(day)) for day in runs[key]))
-        survey = Survey(name, years[key], rank, classifies(members[key]))
+        months = tuple(sorted({month for tile in members[key] for month in tile_months(tile)}))
+        survey = Survey(name, years[key], rank, classifies(members[key]), months)
         assigned += [replace(tile, survey=survey) for tile in members[key]]
     return assigned
 
@@ -55,6 +56,11 @@ def tile_years(tile: Tile) -> list[float]:
     """The date that the user gave, or else those of its GPS times."""
     given = tile.source.named.year
     return [year_of(day) for day in tile.days] if math.isnan(given) else [given]
+
+
+def tile_months(tile: Tile) -> list[int]:
+    """As `tile_years`, but a year alone tells no month."""
+    return month_of(tile.source.named.year) or [date_of(day).month for day in tile.days]
 
 
 def surveys_of(tiles: Sequence[Tile]) -> list[Survey]:

@@ -26,6 +26,8 @@ class Survey:
     """The newest is 0."""
     classifies: bool = False
     """Whether mapper must find its ground."""
+    months: tuple[int, ...] = ()
+    """In which it is known to have been flown, from 1."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -64,7 +64,7 @@ def calibrate(
     offset = _OFFSET_SHARE * float(observed.mean())
     grids = {power: _Grid.of(estimates, observed, sites, offset, power) for power in _POWERS}
     power = max(grids, key=lambda power: np.logaddexp.reduce(grids[power].log_posterior))
-    return Calibration(grids[power].draw(rng), offset, power)
+    return Calibration(grids[power].draw(rng).held_to(observed), offset, power)
 
 
 def cross_calibrated(

@@ -5,7 +5,8 @@ deviation σ about μ = w (intercept + predictors · coefficients + site effects
 and w, which is 1 unless it says otherwise.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import NormalDist
 
@@ -18,6 +19,8 @@ from mapper.models.prediction import STORED_DRAWS, Prediction
 
 # Keeps the (footprints, draws) arrays in the CPU's cache.
 _FOOTPRINTS_AT_ONCE = 64
+# Over the largest plot.
+_HEADROOM = 1.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Draws:
     sigma: NDArray[np.float32]
     link: Link = Link.ROOT
     shift: float = 0.0
+    ceiling: float = math.inf
+    """A footprint whose mean would be higher is scaled down to this, and counts as extrapolated."""
+
+    def held_to(self, observed: NDArray[np.float64]) -> "Draws":
+        """The ceiling is rounded up to two digits, so that no map shows a plot's value."""
+        highest = max(_HEADROOM * float(observed.max()), 1e-6)
+        step = 10.0 ** math.floor(math.log10(highest) - 1)
+        return replace(self, ceiling=math.ceil(highest / step) * step)
 
     def predict(
         self,
@@ -59,9 +70,9 @@ class Draws:
         predictors = np.insert(predictors.astype(np.float32), 0, 1, axis=1)
         predictors *= 1 if damping is None else damping[:, None]
         predictors = predictors.reshape(*shape, 1 + len(self.coefficients))
-        factors = scale.reshape(shape) * weights
+        scale = scale.reshape(shape)
 
-        summaries = np.empty((5, cells), np.float32)
+        summaries = np.empty((6, cells), np.float32)
         draws = np.empty((cells, STORED_DRAWS), np.float32)
         step = max(_FOOTPRINTS_AT_ONCE // max(shape[1], 1), 1)
         for site in np.unique(sites).tolist():
@@ -70,17 +81,19 @@ class Draws:
             members = np.flatnonzero(sites == site)
             for first in range(0, len(members), step):
                 rows = members[first : first + step]
-                summaries[:, rows], draws[rows] = self._summarise(predictors[rows], factors[rows], coefficients)
-        mean, sd, q05, q95, residual_sd = summaries
+                summaries[:, rows], draws[rows] = self._summarise(
+                    predictors[rows], scale[rows], weights[rows], coefficients
+                )
+        mean, sd, q05, q95, residual_sd, held = summaries
         largest = np.finfo(np.float16).max
-        extrapolated = np.hstack([(far & (scale > 0)).reshape(shape), draws > largest]).sum(axis=1) > 0
+        extrapolated = (far.reshape(shape) & (scale > 0)).any(axis=1) | (held > 0)
         return Prediction(mean, sd, q05, q95, draws.clip(max=largest).astype(np.float16), residual_sd, extrapolated)
 
     def _site_effects(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
         if 0 <= site < len(self.site_effects):
             return self.site_effects[site]
         rng = np.random.default_rng([*seed, -site] if site < 0 else [*seed, 0, site])
-        unit = rng.permuted(np.tile(_normal_quantiles(len(self.sigma)), (len(self.site_root), 1)), axis=1)
+        unit = rng.permuted(np.tile(normal_quantiles(len(self.sigma)), (len(self.site_root), 1)), axis=1)
         effects = np.einsum("ijd,jd->id", self.site_root, unit)
         # Chance must neither print the groups' outlines on the mean, nor narrow or widen the stored draws.
         for effect in effects:
@@ -91,19 +104,26 @@ class Draws:
         return effects
 
     def _summarise(
-        self, predictors: NDArray[np.float32], factors: NDArray[np.float32], coefficients: NDArray[np.float32]
+        self,
+        predictors: NDArray[np.float32],
+        scale: NDArray[np.float32],
+        weights: NDArray[np.float32],
+        coefficients: NDArray[np.float32],
     ) -> tuple[tuple[NDArray[np.float32], ...], NDArray[np.float32]]:
-        """Summaries and stored draws from (cells, footprints, predictors) and each footprint's weighted T."""
+        """Summaries and stored draws from (cells, footprints, predictors) and each footprint's T and weight."""
         cells, footprints, width = predictors.shape
         count = len(self.sigma)
         mu = (predictors.reshape(cells * footprints, width) @ coefficients).reshape(cells, footprints, count)
         if self.link is Link.ROOT:
             np.maximum(mu, 0, out=mu)
+        means, variances = self.link.moments(mu, self.sigma**2)
+        means = self._unshifted(means)
+        excess = np.maximum(scale * means.mean(axis=2) / np.float32(self.ceiling), 1)
+        factors = scale * weights / excess
         outcomes = _combine(factors, self._unshifted(self.link.back(mu + self.sigma * _residuals(footprints, count))))
         outcomes.sort(axis=1)
-        means, variances = self.link.moments(mu, self.sigma**2)
         residual_variance = (factors**2 * variances).sum(axis=1)
-        expected = _combine(factors, self._unshifted(means))
+        expected = _combine(factors, means)
         mean = expected.mean(axis=1)
         stored = expected[:, :STORED_DRAWS]
         # Where nearly every draw is held at 0, all the stored ones may be.
@@ -111,7 +131,7 @@ class Draws:
         stored *= (mean / stored.mean(axis=1))[:, None]
         sd = np.sqrt(expected.var(axis=1) + residual_variance)
         q05, q95 = (outcomes[:, rank - 1 : rank + 1].mean(axis=1) for rank in (count // 20, count - count // 20))
-        return (mean, sd, q05, q95, np.sqrt(residual_variance)), stored
+        return (mean, sd, q05, q95, np.sqrt(residual_variance), (excess > 1).any(axis=1)), stored
 
     def _unshifted(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
         return values if self.link is Link.ROOT else np.maximum(values - np.float32(self.shift), 0)
@@ -123,7 +143,7 @@ def _combine(factors: NDArray[np.float32], values: NDArray[np.floating]) -> NDAr
 
 
 @cache
-def _normal_quantiles(count: int) -> NDArray[np.float32]:
+def normal_quantiles(count: int) -> NDArray[np.float32]:
     """Evenly spaced in probability. Shuffled, they stand in for normal draws with far less noise."""
     return np.array([NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)], np.float32)
 
@@ -131,4 +151,4 @@ def _normal_quantiles(count: int) -> NDArray[np.float32]:
 @cache
 def _residuals(footprints: int, count: int) -> NDArray[np.float32]:
     """Standard residuals (footprints, draws), independent between the footprints of a cell."""
-    return np.random.default_rng(0).permuted(np.tile(_normal_quantiles(count), (footprints, 1)), axis=1)
+    return np.random.default_rng(0).permuted(np.tile(normal_quantiles(count), (footprints, 1)), axis=1)

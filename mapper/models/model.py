@@ -15,18 +15,19 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from mapper.cells.measurements import Measurements
 from mapper.errors import InputError
+from mapper.models.applicability import Applicability
+from mapper.models.arrays import from_arrays, to_arrays
 from mapper.models.kinds import KINDS
 from mapper.models.network.card import NetworkCard
 from mapper.models.network.voxels import Run
 from mapper.models.prediction import Prediction
 from mapper.models.sites import SiteMap, Sites, geocentric_m, same_place_m
 from mapper.models.target import TargetModel
+from mapper.quality import Quality
 from mapper.settings import Settings
 from mapper.storage import Location, digest
 
 if TYPE_CHECKING:
-    import shapely
-
     from mapper.models.network.architecture import Network
 
 MODEL_FORMAT = "mapper-model"
@@ -35,6 +36,10 @@ MODEL_VERSION = 1
 TARGET_NAME = re.compile(r"^[a-z][a-z0-9_]{0,63}$")
 TRAINING_FOLDER = ".training"
 _CARD, _DRAWS, _WEIGHTS = "model.json", "draws.npz", "weights.safetensors"
+# No target can have this name.
+_APPLICABILITY = "_applicability"
+# Overlapping swaths alone double the density.
+_DENSER = 3
 
 
 class Card(BaseModel):
@@ -59,6 +64,8 @@ class Card(BaseModel):
     """Other plots that it has learnt from: those of its calibration, and of the model that it started from."""
     seen_rows: tuple[str, ...] = ()
     """For a model of a table, digests of the predictors of the plots that it has learnt from."""
+    flight_months: tuple[int, ...] = ()
+    """Of the plots that have a season, as northern months."""
 
     @property
     def seen_lonlat(self) -> tuple[tuple[float, float], ...]:
@@ -77,6 +84,8 @@ class Model:
     card: Card
     parts: dict[str, TargetModel]
     """By target, in the card's order."""
+    applicability: Applicability | None = None
+    """None for a model of a table, and where no plots have heights."""
     folder: Location | None = None
     """Where it was loaded from. Weights are large, and stay there until they are needed."""
     weights: bytes | None = None
@@ -98,13 +107,25 @@ class Model:
             p.posterior and len(p.posterior.draws.site_effects) and not p.calibration for p in self.parts.values()
         )
 
-    def site_map(self, crs: str, given: "dict[str, shapely.Geometry | None]", where: str = "") -> SiteMap:
-        sites = SiteMap.of(self.card.sites, crs, given, where)
+    def site_map(self, crs: str) -> SiteMap:
+        sites = SiteMap.of(self.card.sites, crs)
         return sites if self.has_site_effects else replace(sites, near_plots={})
 
     def predict(self, footprints: Measurements, sites: NDArray[np.int64], seed: int) -> dict[str, Prediction]:
         """See `Draws.predict`. A network's footprints come from its card's `estimate`."""
         return {t: part.predict(footprints, number, sites, seed) for number, (t, part) in enumerate(self.parts.items())}
+
+    def doubts(self, footprints: Measurements, cells: int) -> NDArray[np.uint16]:
+        """The flags of cells most of whose footprints are unlike the plots, in structure or in density."""
+        settings, flags = self.card.settings, np.zeros(cells, np.uint16)
+        unlike = {}
+        if self.applicability:
+            unlike[Quality.EXTRAPOLATED] = self.applicability.excludes(footprints.variables)
+        if settings.pulses_per_m2 and not settings.thin:
+            unlike[Quality.DENSE] = footprints.pulses_per_m2 > _DENSER * settings.pulses_per_m2
+        for flag, found in unlike.items():
+            flags[found.reshape(cells, -1).mean(axis=1) >= 0.5] |= flag.value
+        return flags
 
     def read_weights(self) -> bytes | None:
         if self.weights or not (self.card.network and self.folder):
@@ -131,7 +152,8 @@ class Model:
         return partial(Runner(self.load_network(), torch.device(device)).run_on_cores, cores=cores)
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        return {key: array for target, part in self.parts.items() for key, array in part.arrays(target).items()}
+        arrays = {key: array for target, part in self.parts.items() for key, array in part.arrays(target).items()}
+        return arrays | (to_arrays(self.applicability, _APPLICABILITY) if self.applicability else {})
 
     def _draws_hash(self) -> str:
         return hashlib.sha256(b"".join(array.tobytes() for array in self._arrays().values())).hexdigest()
@@ -169,9 +191,11 @@ class Model:
             card = Card.model_validate(stored)
             with np.load(io.BytesIO((folder / _DRAWS).read_bytes()), allow_pickle=False) as arrays:
                 parts = {target: TargetModel.load(arrays, target) for target in card.targets}
+                has_area = f"{_APPLICABILITY}.limit" in arrays
+                applicability = from_arrays(Applicability, arrays, _APPLICABILITY) if has_area else None
         except (ValidationError, OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise _damaged(folder) from error
-        model = cls(card, parts, folder)
+        model = cls(card, parts, applicability, folder)
         if model._draws_hash() != stored.get("draws_sha256"):
             raise _damaged(folder)
         model.read_weights()

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 # In a model, and in a product.
 KEPT_DRAWS, STORED_DRAWS = 1000, 100
+# The upper end of a standard normal's 90% interval.
+Z_90 = 1.6448536269514722
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict
 
 from mapper import crs
-from mapper.cells.mask import inside
 from mapper.errors import InputError, choices
-from mapper.storage import digest
-
-if TYPE_CHECKING:
-    import shapely
 
 _EARTH_RADIUS_M = 6_371_000
 # Sites whose plots are mingled would otherwise have a spacing near zero.
@@ -27,6 +20,8 @@ _LEAST_SPACING_M = 100.0
 _SQUARES = 4
 _NEAR_SPACINGS = 1 / 3
 _AMBIGUOUS = -1
+# The flag for a new site is published, so it says no more of the plots than this.
+_LEAST_DISTRICT_M = 10_000.0
 
 
 def geocentric_m(lonlat: ArrayLike) -> NDArray[np.float64]:
@@ -80,45 +75,50 @@ class SiteMap:
     """None if the model has one site, which then holds everywhere."""
     near_plots: dict[tuple[int, int], int]
     """The site of each lattice square that is near the plots of one site only."""
-    given_names: tuple[str, ...]
-    given: tuple[tuple[int, shapely.Geometry | None], ...]
-    """For each given name, its site's number and its area; None is everywhere."""
+    district_m: float
+    sampled: frozenset[tuple[int, int]]
+    """The squares of that side which have plots in or near them."""
 
     @classmethod
-    def of(cls, sites: Sites, map_crs: str, given: dict[str, shapely.Geometry | None], where: str = "") -> SiteMap:
-        areas = tuple((sites.number(name, where), area) for name, area in given.items())
-        if len(sites.names) == 1:
-            return cls(None, {}, tuple(given), areas)
-        spacing_m = sites.spacing_m()
+    def of(cls, sites: Sites, map_crs: str) -> SiteMap:
+        plots_m = crs.transform(sites.plot_lonlat, crs.LONGITUDE_LATITUDE, map_crs)
+        is_placed = np.isfinite(plots_m).all(axis=1)
+        spacing_m = sites.spacing_m() if len(sites.names) > 1 else None
+        # Each plot's reach takes in all the squares that get its site.
+        reach_m = max((spacing_m or 0) / 2, _LEAST_DISTRICT_M / 10)
+        district_m = max(reach_m, _LEAST_DISTRICT_M)
+        sampled = ((plots_m[is_placed, None] + reach_m * _around(1)) // district_m).astype(int).reshape(-1, 2)
         squares: dict[tuple[int, int], int] = {}
-        positions = crs.transform(sites.plot_lonlat, crs.LONGITUDE_LATITUDE, map_crs) * _SQUARES / spacing_m
-        around = np.indices((5, 5)).reshape(2, -1).T - 2
-        for position, site in zip(positions, sites.plot_sites, strict=True):
-            if np.isfinite(position).all():
-                candidates = np.floor(position).astype(np.int64) + around
-                near = np.linalg.norm(candidates + 0.5 - position, axis=1) <= _NEAR_SPACINGS * _SQUARES
-                for x, y in candidates[near].tolist():
-                    squares[x, y] = site if squares.get((x, y), site) == site else _AMBIGUOUS
-        return cls(spacing_m, {k: site for k, site in squares.items() if site != _AMBIGUOUS}, tuple(given), areas)
+        for plot in np.flatnonzero(is_placed) if spacing_m else ():
+            position, site = plots_m[plot] * _SQUARES / spacing_m, sites.plot_sites[plot]
+            candidates = np.floor(position).astype(np.int64) + _around(2)
+            near = np.linalg.norm(candidates + 0.5 - position, axis=1) <= _NEAR_SPACINGS * _SQUARES
+            for x, y in candidates[near].tolist():
+                squares[x, y] = site if squares.get((x, y), site) == site else _AMBIGUOUS
+        near_plots = {square: site for square, site in squares.items() if site != _AMBIGUOUS}
+        return cls(spacing_m, near_plots, district_m, frozenset((x, y) for x, y in sampled.tolist()))
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Of the user's choice; the rest follows from the model."""
-        return digest([(site, None if area is None else area.wkb_hex) for site, area in self.given])
+    def assign(self, xy_m: NDArray[np.float64]) -> NDArray[np.int64]:
+        """For (n, 2) places: the site's number, or a negative group."""
+        if not self.spacing_m:
+            return np.zeros(len(xy_m), np.int64)
+        return _by_square(xy_m * _SQUARES / self.spacing_m, lambda x, y: self.near_plots.get((x, y), _group(x, y)))
 
-    def assign(self, xy_m: NDArray[np.float64]) -> tuple[NDArray[np.int64], NDArray[np.uint16]]:
-        """For (n, 2) places: the site's number or a negative group, and the given name's position from 1."""
-        sites, given = np.zeros(len(xy_m), np.int64), np.zeros(len(xy_m), np.uint16)
-        if self.spacing_m:
-            squares, inverse = np.unique(xy_m * _SQUARES // self.spacing_m, axis=0, return_inverse=True)
-            found = [self.near_plots.get((x, y), _block_group(x, y)) for x, y in squares.astype(int).tolist()]
-            sites = np.array(found, np.int64)[inverse.ravel()]
-        for position, (site, area) in enumerate(self.given, 1):
-            within = slice(None) if area is None else inside(area, xy_m)
-            sites[within], given[within] = site, position
-        return sites, given
+    def lacks_plots(self, xy_m: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return _by_square(xy_m / self.district_m, lambda x, y: (x, y) not in self.sampled) > 0
 
 
-def _block_group(x: int, y: int) -> int:
+def _around(reach: int) -> NDArray[np.int64]:
+    return np.indices((2 * reach + 1,) * 2).reshape(2, -1).T - reach
+
+
+def _by_square(positions: NDArray[np.float64], value: Callable[[int, int], int]) -> NDArray[np.int64]:
+    """Asks once for each unit square that holds any of the (n, 2) positions."""
+    squares = np.floor(positions).astype(np.int64)
+    _, firsts, inverse = np.unique(squares @ (1 << 32, 1), return_index=True, return_inverse=True)
+    return np.array([value(x, y) for x, y in squares[firsts].tolist()], np.int64)[inverse]
+
+
+def _group(x: int, y: int) -> int:
     """A negative number for the block, one spacing wide, that holds a lattice square."""
     return -1 - (x // _SQUARES % (1 << 31) << 31 | y // _SQUARES % (1 << 31))

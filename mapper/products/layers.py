@@ -9,11 +9,18 @@ from numpy.typing import NDArray
 
 from mapper.cells.variables import NAMES
 from mapper.models.prediction import STORED_DRAWS
+from mapper.products.carbon import ABOVE, AGB, POOLS, Carbon, Factors
+from mapper.products.description import Description, TargetFacts
 from mapper.quality import Quality
+from mapper.settings import Heights, Settings
 
 Values = dict[str, NDArray[Any]]
-"""Arrays by layer name with a row for each cell, and under `CELLS` the cells' columns and rows."""
+"""Arrays by layer name with a row for each cell, and under `CELLS` the cells' columns and rows.
+
+As blocks, they have the rows and columns of a chunk on their last axes.
+"""
 CELLS = "_cells"
+SUMMARIES = ("", "_sd", "_q05", "_q95")
 
 _UNITS = {
     "_mg_ha": "Mg ha-1",
@@ -23,7 +30,7 @@ _UNITS = {
     "_cm": "cm",
     "_m": "m",
 }
-_MEANINGS = {"agb_mg_ha": "above-ground dry biomass"}
+_MEANINGS = {AGB: "above-ground dry biomass"}
 
 
 @dataclass(frozen=True)
@@ -50,43 +57,90 @@ def target_layer(target: str) -> Layer:
     return Layer(target, _MEANINGS.get(target, target), units)
 
 
-def product_layers(targets: Sequence[str], site_names: Sequence[str], survey_names: Sequence[str] = ()) -> list[Layer]:
-    layers = []
-    for target in targets:
+def product_layers(description: Description) -> list[Layer]:
+    layers, change = [], description.change
+    for target in description.targets:
         plain = target_layer(target)
-        what, units = plain.long_name, plain.units
+        name, what = description.layer(target), "change in " * bool(change) + plain.long_name
         draws = ("draw", range(STORED_DRAWS))
         layers += [
-            Layer(target, f"{what}, predictive mean", units),
-            Layer(f"{target}_sd", f"{what}, predictive standard deviation", units),
-            Layer(f"{target}_q05", f"{what}, lower end of the 90% predictive interval", units),
-            Layer(f"{target}_q95", f"{what}, upper end of the 90% predictive interval", units),
+            *_summaries(name, what, plain.units, {"pool": ABOVE} if target == AGB else {}),
             Layer(
-                f"{target}_draws", f"{what}, draws of the expected value", units, "float16", bands=draws, has_cog=False
+                f"{name}_draws",
+                f"{what}, draws of the expected value",
+                plain.units,
+                "float16",
+                bands=draws,
+                has_cog=False,
             ),
-            Layer(f"{target}_residual_sd", f"{what}, residual standard deviation", units, has_cog=False),
+            Layer(f"{name}_residual_sd", f"{what}, residual standard deviation", plain.units, has_cog=False),
         ]
-    surveys = {"survey_names": list(survey_names)}
+        if change and change.offsets:
+            layers.append(
+                Layer(f"{name}_offset_sd", f"{what}, error of the surveys' offset", plain.units, has_cog=False)
+            )
+        for conversion in description.carbon_of(target):
+            assert description.carbon
+            pool, is_co2 = POOLS[conversion.name]
+            what = "change in " * bool(change) + f"{'CO2 equivalent' if is_co2 else 'carbon'} of {pool}"
+            told = {"pool": pool, "factors": description.carbon.describe(pool) + "; CO2 is 44/12 of carbon" * is_co2}
+            layers += _summaries(description.layer(conversion.name), what, plain.units, told)
     flags = {"flag_masks": [flag.value for flag in Quality], "flag_meanings": (~Quality(0)).label}
     layers += [
-        Layer("metrics", "lidar variables", bands=("metric", NAMES)),
         Layer("quality", "quality flags; 0 is clean", dtype="uint16", fill=Quality.NO_DATA.value, attributes=flags),
         Layer("coverage", "share of the cell that was scanned", "1", fill=0),
-        Layer("point_density", "points per scanned area", "m-2", fill=0),
-        Layer("pulse_density", "pulses per scanned area, before thinning", "m-2", fill=0),
-        Layer("survey", "survey of the cell, newest first from 1", dtype="uint16", fill=0, attributes=surveys),
-        Layer("survey_year", "date of the survey, as a year with its fraction"),
     ]
-    if site_names:
-        names = {"site_names": list(site_names)}
-        layers.append(
-            Layer("site", "site given by the user, from 1; 0 is none", dtype="uint16", fill=0, attributes=names)
-        )
-    return layers
+    labelled = {"stratum": ("stratum of the carbon factors", description.strata)}
+    if not change:
+        labelled["site"] = "site given by the user", list(description.site_names)
+        surveys = {"survey_names": [survey.name for survey in description.surveys]}
+        layers += [
+            Layer("metrics", "lidar variables", bands=("metric", NAMES)),
+            Layer("dry_share", "share of the footprint that is not open water", "1", has_cog=False),
+            Layer("point_density", "points per scanned area", "m-2", fill=0),
+            Layer("pulse_density", "pulses per scanned area, before thinning", "m-2", fill=0),
+            Layer("survey", "survey of the cell, newest first from 1", dtype="uint16", fill=0, attributes=surveys),
+            Layer("survey_year", "date of the survey, as a year with its fraction"),
+        ]
+    return layers + [
+        Layer(name, f"{what}, from 1; 0 is none", dtype="uint16", fill=0, attributes={f"{name}_names": names})
+        for name, (what, names) in labelled.items()
+        if names
+    ]
+
+
+def _summaries(name: str, what: str, units: str, attributes: dict[str, Any]) -> list[Layer]:
+    meanings = (
+        "predictive mean",
+        "predictive standard deviation",
+        "lower end of the 90% predictive interval",
+        "upper end of the 90% predictive interval",
+    )
+    others = {"ancillary_variables": " ".join([*(name + end for end in SUMMARIES[1:]), "quality"])}
+    return [
+        Layer(name + end, f"{what}, {meaning}", units, attributes=attributes | ({} if end else others))
+        for end, meaning in zip(SUMMARIES, meanings, strict=True)
+    ]
+
+
+def add_carbon(blocks: Values, description: Description) -> None:
+    for conversion in description.carbon_of(AGB):
+        biomass = [blocks[description.layer(AGB) + end] for end in SUMMARIES]
+        names = [description.layer(conversion.name) + end for end in SUMMARIES]
+        blocks.update(zip(names, conversion.apply(biomass, blocks.get("stratum", 0)), strict=True))
 
 
 def clashing_names(targets: Sequence[str]) -> list[str]:
-    """Names that a product or a table of predictions with these targets would use twice."""
-    names = [layer.name for layer in product_layers(targets, ["any"])]
+    """Names that a product or a table of predictions with these targets could use twice."""
+    factors = Factors(root_shoot=1)
+    fullest = Description(
+        settings=Settings(),
+        heights=Heights.RAW,
+        footprint_mm=1,
+        targets=dict.fromkeys(targets, TargetFacts()),
+        carbon=Carbon(default=factors, strata={"any": factors}),
+        site_names=("any",),
+    )
+    names = [layer.name for layer in product_layers(fullest)]
     names += ["x", "y", "draw", "metric", "spatial_ref", "plot_id"]
-    return sorted({name for name in names if names.count(name) > 1})
+    return sorted({name for name in [*names, *targets] if names.count(name) > 1 or targets.count(name) > 1})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper import crs
 from mapper.grid import MM_PER_M, Box, Grid
 
 CHUNK_CELLS = 256
@@ -37,8 +38,30 @@ class Raster:
         """Stored columns and rows, (n, 2), of the grid's cells."""
         return (cells - (self.cells.x0, self.cells.y1 - 1)) * (1, -1)
 
+    def stored(self, cells: Box) -> Box:
+        """The stored columns and rows of the grid's cells."""
+        west, north = self.cells.x0, self.cells.y1
+        return Box(cells.x0 - west, north - cells.y1, cells.x1 - west, north - cells.y0)
+
+    def cells_of(self, stored: Box) -> Box:
+        west, north = self.cells.x0, self.cells.y1
+        return Box(west + stored.x0, north - stored.y1, west + stored.x1, north - stored.y0)
+
+    def indices(self, chunk: Box, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """The grid's columns and rows, (n, 2), of some cells of a chunk."""
+        cells = self.cells_of(chunk)
+        return np.argwhere(chosen)[:, ::-1] * (1, -1) + (cells.x0, cells.y1 - 1)
+
+    def lonlat(self, chunk: Box) -> list[float]:
+        """Of its middle."""
+        cells = self.cells_of(chunk)
+        middle_m = self.grid.centres_m(np.array([cells[:2], cells[2:]])).mean(axis=0)
+        return crs.transform(middle_m, self.crs, crs.LONGITUDE_LATITUDE)[0].tolist()
+
+    def chunk(self, column: int, row: int) -> Box:
+        return Box(column, row, column + 1, row + 1).scale(CHUNK_CELLS).clip(self.stored(self.cells))
+
     def chunks_touching(self, cells: Box) -> Iterator[Box]:
         """Chunks, in stored columns and rows."""
-        west, north = self.cells.x0, self.cells.y1
-        stored = Box(cells.x0 - west, north - cells.y1, cells.x1 - west, north - cells.y0)
-        return (chunk.clip(Box(0, 0, self.cells.width, self.cells.height)) for chunk in stored.blocks(CHUNK_CELLS))
+        whole, stored = self.stored(self.cells), self.stored(cells.clip(self.cells))
+        return (chunk.clip(whole) for chunk in stored.blocks(CHUNK_CELLS) if stored.area)

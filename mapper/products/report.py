@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from mapper import __version__
 from mapper.models.scores import Scores
 from mapper.products import charts
 from mapper.products.layers import target_layer
+from mapper.products.pages import render
 from mapper.storage import Location
 
 
@@ -42,7 +41,7 @@ class TargetReport:
 def write_report(
     file: Location, title: str, design: str, targets: Sequence[TargetReport], left_out: Sequence[Sequence[str]]
 ) -> None:
-    _render(file, "model.html", {"title": title, "design": design, "targets": targets, "left_out": left_out})
+    render(file, "model.html", {"title": title, "design": design, "targets": targets, "left_out": left_out})
 
 
 def write_comparison(
@@ -62,17 +61,8 @@ def write_comparison(
         own = [row for row in rows if row["target"] == name]
         targets.append({"name": name, "rows": own, "groups": groups, "chart": charts.differences(own, _unit(name))})
     values = {"title": "Comparison of models", "design": design, "targets": targets, "left_out": left_out}
-    _render(file, "comparison.html", values)
+    render(file, "comparison.html", values)
 
 
 def _unit(target: str) -> str:
     return target_layer(target).units
-
-
-def _render(file: Location, template: str, values: Mapping[str, Any]) -> None:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("mapper.products"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    pages.filters["shown"] = lambda value, style: "" if value is None else format(value, style).replace("-", "−")
-    pages.filters["unit"] = _unit
-    file.write_bytes(pages.get_template(template).render(values, version=__version__).encode())

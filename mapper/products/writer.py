@@ -3,82 +3,74 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-
-import numpy as np
 
 from mapper.grid import Box
 from mapper.products import zarr_store
-from mapper.products.layers import CELLS, Layer, Values
-from mapper.products.raster import Raster
+from mapper.products.description import Description
+from mapper.products.layers import CELLS, Layer, Values, product_layers
+from mapper.products.stored import ZARR_NAME, Product, cog_name
 from mapper.storage import BULK_REQUESTS, Location
 
-ZARR_NAME = "map.zarr"
+REPORT_NAME, STAC_NAME = "report.html", "stac.json"
 _COPYING_THREADS = 16
 
 
-def cog_name(layer: str) -> str:
-    return f"cog/{layer}.tif"
+def style_name(layer: str) -> str:
+    """QGIS loads it with the COG."""
+    return f"cog/{layer}.qml"
 
 
-def raster_names(layers: Sequence[Layer]) -> list[str]:
-    return [ZARR_NAME, *(cog_name(layer.name) for layer in layers if layer.has_cog)]
+def output_names(description: Description, *, whole: bool = True) -> list[str]:
+    """In the order of publication. A product that lacks cells gets nothing that would present it as finished."""
+    cogs = [layer.name for layer in product_layers(description) if layer.has_cog]
+    return [ZARR_NAME, *map(cog_name, cogs), *map(style_name, cogs), *[REPORT_NAME, STAC_NAME] * whole]
 
 
-def remove_raster(place: Location) -> None:
+def remove_output(place: Location) -> None:
     """A store that is half removed must not open."""
     if place.name == ZARR_NAME:
         (place / zarr_store.ROOT).unlink()
     place.remove()
 
 
-@dataclass(frozen=True)
-class Staging:
-    folder: Location
-    raster: Raster
-    layers: Sequence[Layer]
-    chunks: Sequence[Box]
-    """Those that hold cells."""
+class Staging(Product):
+    def _stored_layers(self, chunk: Box) -> list[Layer]:
+        return list(self.layers.values()) if chunk in self.chunks else [self.layers["quality"]]
 
     def files_of(self, chunk: Box) -> set[str]:
-        return {f"{ZARR_NAME}/{zarr_store.chunk_key(layer, chunk)}" for layer in self.layers}
+        return {f"{ZARR_NAME}/{zarr_store.chunk_key(layer, chunk)}" for layer in self._stored_layers(chunk)}
 
-    @property
-    def files(self) -> set[str]:
-        """All that workers write."""
-        return set(raster_names(self.layers)[1:]).union(*map(self.files_of, self.chunks))
-
-    def write_chunk(self, chunk: Box, pieces: Iterable[Values]) -> None:
+    def blocks_of(self, chunk: Box, pieces: Iterable[Values]) -> Values:
         """The pieces include all the cells of the chunk."""
-        blocks = {
-            layer.name: np.full(zarr_store.chunk_shape(layer, self.raster), layer.fill, layer.dtype)
-            for layer in self.layers
-        }
+        blocks = {layer.name: self.empty(layer.name, chunk) for layer in self._stored_layers(chunk)}
         for piece in pieces:
             columns, rows = (self.raster.pixels(piece[CELLS]) - (chunk.x0, chunk.y0)).T
             inside = (columns >= 0) & (columns < chunk.width) & (rows >= 0) & (rows < chunk.height)
             columns, rows = columns[inside], rows[inside]
             for name in blocks.keys() & piece.keys():
                 blocks[name][..., rows, columns] = piece[name][inside].T
-        for layer in self.layers:
-            zarr_store.write_chunk(self.folder / ZARR_NAME, layer, chunk, blocks[layer.name])
+        return blocks
+
+    def write_chunk(self, chunk: Box, blocks: Values) -> None:
+        for layer in self._stored_layers(chunk):
+            zarr_store.write_chunk(self.folder / ZARR_NAME, layer, chunk, self.raster, blocks[layer.name])
 
     def write_cog(self, layer: Layer, threads: int) -> None:
         """From the layer's chunks."""
         from mapper.products.cog import write_cog  # loads GDAL, which most workers never need
 
-        store, cells = self.folder / ZARR_NAME, sum(chunk.area for chunk in self.chunks)
-        blocks = ((chunk, zarr_store.read_chunk(store, layer, chunk, self.raster)) for chunk in self.chunks)
-        write_cog(self.folder / cog_name(layer.name), self.raster, layer, blocks, cells, threads)
+        chunks = sorted(self.chunks_of(layer.name))
+        blocks = ((chunk, self.read(layer.name, chunk)) for chunk in chunks)
+        write_cog(self.folder / cog_name(layer.name), self.raster, layer, blocks, sum(c.area for c in chunks), threads)
 
     def write_metadata(self) -> None:
-        for key, data in zarr_store.metadata(self.raster, self.layers).items():
+        for key, data in zarr_store.metadata(self.raster, list(self.layers.values()), self.description.title).items():
             (self.folder / ZARR_NAME / key).write_bytes(data)
 
-    def publish(self, target: Location, check: Callable[[], None]) -> None:
-        """Each raster appears whole or not at all. `check` is called before every change."""
+    def publish(self, names: Sequence[str], target: Location, check: Callable[[], None]) -> None:
+        """Each output appears whole or not at all. `check` is called before every change."""
         if target.is_local:
-            for name in raster_names(self.layers):
+            for name in names:
                 check()
                 (target / name).parent.make_folder()
                 os.replace((self.folder / name).path, (target / name).path)
@@ -88,7 +80,8 @@ class Staging:
             check()
             (self.folder / name).ask(target.fs.cp_file, (target / name).path, requests=BULK_REQUESTS)
 
-        root = f"{ZARR_NAME}/{zarr_store.ROOT}"
+        last = [f"{ZARR_NAME}/{zarr_store.ROOT}", *(name for name in names if name in (REPORT_NAME, STAC_NAME))]
         with ThreadPoolExecutor(_COPYING_THREADS) as pool:
-            list(pool.map(copy, self.folder.files() - {root}))
-        copy(root)
+            list(pool.map(copy, self.folder.files().difference(last)))
+        for name in last:
+            copy(name)

@@ -16,6 +16,7 @@ import pyproj
 from numcodecs import Zstd
 from numpy.typing import NDArray
 
+from mapper import __version__
 from mapper.grid import Box
 from mapper.products.layers import Layer
 from mapper.products.raster import CHUNK_CELLS, Raster
@@ -41,7 +42,11 @@ def chunk_shape(layer: Layer, raster: Raster) -> tuple[int, ...]:
     return *layer.band_shape, *(min(side, CHUNK_CELLS) for side in raster.shape)
 
 
-def write_chunk(store: Location, layer: Layer, chunk: Box, block: NDArray[Any]) -> None:
+def write_chunk(store: Location, layer: Layer, chunk: Box, raster: Raster, values: NDArray[Any]) -> None:
+    block = np.ascontiguousarray(values, layer.dtype)
+    if block.shape != (shape := chunk_shape(layer, raster)):
+        block = np.full(shape, layer.fill, layer.dtype)
+        block[..., : chunk.height, : chunk.width] = values
     (store / chunk_key(layer, chunk)).write_bytes(Zstd(**_CODEC).encode(block))
 
 
@@ -50,12 +55,14 @@ def read_chunk(store: Location, layer: Layer, chunk: Box, raster: Raster) -> NDA
     return block.reshape(chunk_shape(layer, raster))[..., : chunk.height, : chunk.width]
 
 
-def metadata(raster: Raster, layers: Sequence[Layer]) -> dict[str, bytes]:
+def metadata(raster: Raster, layers: Sequence[Layer], title: str) -> dict[str, bytes]:
     """All the files of a store but the chunks of its layers."""
     import zarr  # slow to load, and workers do without
 
     files: dict[str, Any] = {}
-    group = zarr.create_group(files, zarr_format=3, attributes={"Conventions": "CF-1.10"})
+    group = zarr.create_group(
+        files, zarr_format=3, attributes={"Conventions": "CF-1.10", "title": title, "source": f"mapper {__version__}"}
+    )
     crs = pyproj.CRS(raster.crs)
     for axis, centres in zip("yx", raster.centres_m(), strict=True):
         attributes: dict[str, Any] = {

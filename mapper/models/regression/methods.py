@@ -76,7 +76,8 @@ def _shrinkage(
     effects = _effects(draws, dict(enumerate([*names, *(f"axis {a} × axis {b}" for a, b in pairs)])))
     facts: dict[str, Any] = {"height_power": round(basis.height_power, 2)} if recipe.from_lidar else {}
     return Fit(
-        TargetModel(Posterior(predictors, draws)), facts | {"convergence": asdict(convergence), "effects": effects}
+        TargetModel(Posterior(predictors, draws.held_to(values))),
+        facts | {"convergence": asdict(convergence), "effects": effects},
     )
 
 
@@ -134,7 +135,7 @@ def _classical(
     else:
         draws = terms.draws(reml.draw_scales(rng), rng)
     facts["effects"] = _effects(draws, dict(enumerate(facts["fixed"])))
-    return Fit(TargetModel(Posterior(predictors, draws)), facts)
+    return Fit(TargetModel(Posterior(predictors, draws.held_to(values))), facts)
 
 
 def _independent(x: NDArray[np.float64]) -> list[int]:

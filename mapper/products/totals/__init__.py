@@ -1,0 +1,1 @@
+"""Means and totals of areas, with their intervals."""
