@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PROGRAMS := build/programs
 export PATH := $(PATH):$(abspath $(PROGRAMS))/bin
 
-.PHONY: demo programs test lint bench bench-archives bench-country bench-fitting bench-networks soak gpu-check
+.PHONY: demo programs test lint bench bench-archives bench-country bench-fitting bench-networks bench-products soak gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/mapper demo demo
@@ -34,6 +34,10 @@ bench-archives: $(INSTALLED)
 bench-country: $(INSTALLED) $(PROGRAMS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/country.py build/bench $(BENCH_OPTIONS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/costs.py build/bench $(BENCH_OPTIONS)
+
+bench-products: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python benchmarks/products.py build/bench $(BENCH_OPTIONS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/intervals.py
 
 soak: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py

@@ -206,6 +206,12 @@ class Location:
             stream.write(data)
 
     def copy_from(self, source: "Location") -> None:
+        """On one disk it is a hard link, which costs neither time nor room."""
+        if self.is_local and source.is_local:
+            self.parent.make_folder()
+            with suppress(OSError):
+                os.link(source.path, self.path)
+                return
         with source.open() as stream, self.create() as target:
             shutil.copyfileobj(stream, target, _COPIED_BYTES)
 

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import shlex
@@ -77,8 +78,8 @@ def test_a_bad_config_names_the_cause(cli, text, message, tmp_path):
     assert message in err
 
 
-def test_the_tutorial_runs(cli, tmp_path):
-    text = (ROOT / "docs/tutorial.md").read_text()
+def follow(page, cli):
+    text = (ROOT / "docs" / page).read_text()
     commands = [line for line in text.splitlines() if line.startswith("mapper ")]
     assert len(commands) >= 5
     for command in commands:
@@ -86,7 +87,20 @@ def test_the_tutorial_runs(cli, tmp_path):
         assert status == 0, err
     (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(code, {})
+
+
+def test_the_tutorial_runs(cli, tmp_path):
+    follow("tutorial.md", cli)
     assert open_product(tmp_path / "map").agb_mg_ha.mean() > 50
+
+
+def test_the_how_to_gives_tonnes_near_the_truth(cli, tmp_path):
+    follow("tonnes.md", cli)
+    with open(tmp_path / "tonnes.csv") as table, rasterio.open(tmp_path / "forest/truth/agb_mg_ha.tif") as truth:
+        rows = [row for row in csv.DictReader(table) if row["layer"] == "carbon_mg_ha"]
+        expected = 0.47 * truth.read(1).sum() * 0.04
+    assert [row["zone"] for row in rows] == [f"site_{number}" for number in range(1, 7)]
+    assert sum(float(row["total"]) for row in rows) == pytest.approx(expected, rel=0.08)
 
 
 def test_the_demo_says_that_it_is_simulated_and_draws_a_picture(cli, tmp_path):

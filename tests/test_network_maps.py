@@ -10,6 +10,7 @@ from clouds import CRS, X0, Y0, cloud_of, forest, open_product, write_las, write
 
 import mapper
 from mapper import InputError
+from mapper.models.applicability import Applicability
 from mapper.models.network.runner import Runner
 from mapper.quality import Quality
 
@@ -77,7 +78,9 @@ def test_bare_slopes_are_zero_and_forest_needs_no_ground_class(network, slope, t
     assert not flagged(wooded, Quality.NO_GROUND).any()
 
 
-def test_forest_taller_than_the_plots_is_kept_whole_and_flagged(network, tmp_path):
+def test_forest_taller_than_the_plots_is_kept_whole_and_flagged(network, tmp_path, monkeypatch):
+    # These made-up stands have a structure of their own, which must not be what flags them here.
+    monkeypatch.setattr(Applicability, "excludes", lambda _, variables: np.zeros(len(variables), bool))
     low, high = (
         mapped(write_las(tmp_path / f"{height}.laz", stand(height)), network, tmp_path / str(height))
         for height in (20, 90)
@@ -99,6 +102,20 @@ def test_plots_of_old_forest_alone_leave_young_stands_low_and_flagged(network, s
     whole = (young.coverage > 0.9).to_numpy()
     assert 0 < young.agb_mg_ha.to_numpy()[whole].mean() < 80
     assert flagged(young, Quality.EXTRAPOLATED)[whole].all()
+
+
+def test_a_networks_map_has_totals_and_can_take_a_regression(network, model, survey, product, tmp_path):
+    mapper.map(
+        survey / "tiles", model=network, output=tmp_path / "map", bounds=(600_000, 5_400_000, 600_200, 5_400_200)
+    )
+    rows = {row["layer"]: row for row in mapper.totals(tmp_path / "map")}
+    assert [row["total_unit"] for row in rows.values()] == ["Mg", "Mg", "Mg", "m3"]
+    assert all(
+        row["model_error_share"] > 0 and row["total_q05"] < row["total"] < row["total_q95"] for row in rows.values()
+    )
+    mapper.map(tmp_path / "map", model=model, output=tmp_path / "again")
+    again = open_product(tmp_path / "again").agb_mg_ha
+    np.testing.assert_allclose(again, open_product(product).agb_mg_ha.sel(x=again.x, y=again.y), rtol=1e-4)
 
 
 def test_masked_cells_skip_the_network_and_the_rest_are_unchanged(network, tmp_path, monkeypatch):

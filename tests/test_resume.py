@@ -168,7 +168,7 @@ def test_overwrite_removes_only_what_mapper_wrote(tiles, model, tmp_path):
         mapper.metrics(tiles, output=out)
     mapper.metrics(tiles, output=out, overwrite=True)
     assert all(path.read_text() == "mine" for path in mine)
-    assert sorted(os.listdir(out / "cog")) == [
+    assert sorted(name for name in os.listdir(out / "cog") if not name.endswith(".qml")) == [
         "coverage.tif",
         "metrics.tif",
         "mine.tif",

@@ -57,7 +57,7 @@ def check_cell(cell_m: float) -> None:
 def claim_table(file: Location, sources: Iterable[Location], *, overwrite: bool) -> Location:
     if file.is_folder() or file.resolve() in [source.resolve() for source in sources]:
         raise InputError(f"{file} is a folder or an input table. Name a new CSV file as the output.")
-    if file.name.lower().endswith((".xlsx", ".xls", ".gpkg", ".shp", ".geojson")):
+    if file.name.lower().endswith((".xlsx", ".xls", ".gpkg", ".shp", ".geojson", ".html", ".json")):
         raise InputError(f"{file} would hold CSV text. Give it the ending .csv.")
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists. Add --overwrite to replace it, or choose another output.")

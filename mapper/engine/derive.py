@@ -37,11 +37,10 @@ class Derivation:
         if not any(remapping.holds(chunk).any() for chunk in source.chunks):
             raise InputError(f"No mapped cell of {source.folder} lies within --mask and --bounds. Check their CRS.")
         is_same = raster == earlier.product.raster and not estimator.mask
-        cog = source.folder / cog_name("metrics")
+        copied = source.folder if is_same and (source.folder / cog_name("metrics")).exists() else None
 
         def draft(staging: Staging) -> Draft:
-            cogs = {"metrics": cog} if is_same and cog.exists() else {}
-            return Draft(staging, remapping, estimator, cogs=cogs)
+            return Draft(staging, remapping, estimator, metrics_from=copied)
 
         def results(staged: Staged) -> Record:
             return {"totals": asdict(Totals(**earlier.record["totals"]).with_rasters(staged, description))}

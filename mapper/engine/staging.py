@@ -38,8 +38,8 @@ class Draft:
     blocks: Callable[[Staging, Box, Any], Values]
     estimator: Estimator | None = None
     whole: bool = True
-    cogs: Mapping[str, Location] = field(default_factory=dict)
-    """By layer, those that exist elsewhere and need only be copied."""
+    metrics_from: Location | None = None
+    """A product whose largest layer need only be copied."""
 
 
 @dataclass
@@ -107,6 +107,9 @@ def _write_chunk(draft: Draft, task: tuple[Box, object]) -> None:
     blocks = draft.blocks(draft.staging, chunk, contents)
     if draft.estimator:
         draft.estimator.finish(blocks, chunk, draft.staging)
+    if draft.metrics_from and blocks.pop("metrics", None) is not None:
+        name = draft.staging.file_of("metrics", chunk)
+        (draft.staging.folder / name).copy_from(draft.metrics_from / name)
     draft.staging.write_chunk(chunk, blocks)
 
 
@@ -115,8 +118,8 @@ def _write_file(draft: Draft, task: tuple[Layer, bool] | None, threads: int) -> 
         return _review(draft)
     layer, is_staged = task
     file = draft.staging.folder / cog_name(layer.name)
-    if not is_staged and layer.name in draft.cogs:
-        file.copy_from(draft.cogs[layer.name])
+    if not is_staged and layer.name == "metrics" and draft.metrics_from:
+        file.copy_from(draft.metrics_from / cog_name(layer.name))
     elif not is_staged:
         # The layer with bands outlasts all others, so it takes the cores that they leave idle.
         draft.staging.write_cog(layer, min(threads, core_count(None)) if layer.bands and threads > 1 else 1)

@@ -98,7 +98,7 @@ def _moved(shapes: NDArray[np.object_], source_crs: str, map_crs: str, file: Loc
 
     def move(some: NDArray[np.object_]) -> NDArray[np.object_]:
         moved = shapely.transform(some, lambda xy: crs.transform(xy, source_crs, map_crs))
-        for row in np.flatnonzero(~np.isfinite(shapely.length(moved)))[:1]:
+        for row in np.flatnonzero(~np.isfinite(shapely.bounds(moved)).all(axis=1) & ~shapely.is_empty(moved))[:1]:
             raise InputError(
                 f"Feature {row + 1} of {file} does not fit its CRS, {crs.label(source_crs)}. Correct the CRS."
             )

@@ -84,10 +84,15 @@ class Draws:
                 summaries[:, rows], draws[rows] = self._summarise(
                     predictors[rows], scale[rows], weights[rows], coefficients
                 )
-        mean, sd, q05, q95, residual_sd, held = summaries
+        mean, sd, q05, q95, residual_sd, excess = summaries
+        # Where nearly every draw is held at 0, all the stored ones may be.
+        draws[draws.sum(axis=1) == 0] = 1
+        draws *= (mean / draws.mean(axis=1))[:, None]
         largest = np.finfo(np.float16).max
-        extrapolated = (far.reshape(shape) & (scale > 0)).any(axis=1) | (held > 0)
-        return Prediction(mean, sd, q05, q95, draws.clip(max=largest).astype(np.float16), residual_sd, extrapolated)
+        extrapolated = (far.reshape(shape) & (scale > 0)).any(axis=1) | (excess > 1)
+        return Prediction(
+            mean, sd, q05, q95, np.minimum(draws, largest, out=draws).astype(np.float16), residual_sd, extrapolated
+        )
 
     def _site_effects(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
         if 0 <= site < len(self.site_effects):
@@ -116,22 +121,24 @@ class Draws:
         mu = (predictors.reshape(cells * footprints, width) @ coefficients).reshape(cells, footprints, count)
         if self.link is Link.ROOT:
             np.maximum(mu, 0, out=mu)
+        outcomes, evenly = mu + self.sigma * _residuals(footprints, count), np.full(count, 1 / count, np.float32)
         means, variances = self.link.moments(mu, self.sigma**2)
         means = self._unshifted(means)
-        excess = np.maximum(scale * means.mean(axis=2) / np.float32(self.ceiling), 1)
-        factors = scale * weights / excess
-        outcomes = _combine(factors, self._unshifted(self.link.back(mu + self.sigma * _residuals(footprints, count))))
-        outcomes.sort(axis=1)
-        residual_variance = (factors**2 * variances).sum(axis=1)
-        expected = _combine(factors, means)
-        mean = expected.mean(axis=1)
-        stored = expected[:, :STORED_DRAWS]
-        # Where nearly every draw is held at 0, all the stored ones may be.
-        stored = np.where(stored.any(axis=1, keepdims=True), stored, 1)
-        stored *= (mean / stored.mean(axis=1))[:, None]
-        sd = np.sqrt(expected.var(axis=1) + residual_variance)
-        q05, q95 = (outcomes[:, rank - 1 : rank + 1].mean(axis=1) for rank in (count // 20, count - count // 20))
-        return (mean, sd, q05, q95, np.sqrt(residual_variance), (excess > 1).any(axis=1)), stored
+        levels = means @ evenly
+        excess = np.maximum(scale * levels / np.float32(self.ceiling), 1)
+        factors, ranks = scale * weights / excess, count // 20 * np.array([[1], [19]]) + (-1, 0)
+        if footprints == 1:  # the way back keeps the order, so only the ends of the interval need take it
+            outcomes.sort()
+            ends = factors[..., None] * self._unshifted(self.link.back(outcomes[:, 0, ranks]))
+            expected = np.multiply(means[:, 0], factors, out=means[:, 0])
+        else:
+            ends = np.sort(_combine(factors, self._unshifted(self.link.back(outcomes))))[:, ranks]
+            expected = _combine(factors, means)
+        mean, residual_variance = np.vecdot(factors, levels), np.vecdot(factors**2, variances)
+        stored = expected[:, :STORED_DRAWS].copy()
+        expected -= mean[:, None]
+        sd = np.sqrt(np.vecdot(expected, expected) / count + residual_variance)
+        return (mean, sd, *ends.sum(axis=2).T / 2, np.sqrt(residual_variance), excess.max(axis=1)), stored
 
     def _unshifted(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
         return values if self.link is Link.ROOT else np.maximum(values - np.float32(self.shift), 0)

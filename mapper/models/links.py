@@ -23,11 +23,16 @@ class Link(StrEnum):
     def moments(
         self, mu: NDArray[np.floating], variance: NDArray[np.floating]
     ) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
-        """For η ~ N(μ, σ²), with draws on the last axis: the target's mean, and its variance over all draws."""
+        """For η ~ N(μ, σ²), with draws on the last axis: the target's mean, and its variance over all draws.
+
+        It may overwrite `mu`.
+        """
         count = len(variance)
         if self is Link.ROOT:
-            squares = np.square(mu)
-            return squares + variance, (4 * (squares @ variance) + 2 * (variance @ variance)) / count
+            means = np.square(mu, out=mu)
+            spread = (4 * (means.reshape(-1, count) @ variance) + 2 * (variance @ variance)) / count
+            means += variance
+            return means, spread.reshape(mu.shape[:-1])
         if self is Link.LOG:
             mean = self.back(mu + variance / 2)
             return mean, np.square(mean) @ (self.back(variance) - 1) / count

@@ -42,12 +42,13 @@ class Factors(BaseModel):
         return _ROOT_SHOOT_RELATIVE_SD * (self.root_shoot or 0) if self.root_shoot_sd is None else self.root_shoot_sd
 
     def describe(self, pool: str) -> str:
+        told = f", from {self.source or 'the user'}"
         text = f"carbon fraction {self.fraction:g} (sd {self.fraction_sd:g})"
+        text += ", from the IPCC 2006 Guidelines" if self.fraction == _FRACTION else told
         if pool != ABOVE:
             assumed = ", assumed" * (self.root_shoot_sd is None)
-            text += f", root-to-shoot ratio {self.root_shoot:g} (sd {self.ratio_sd:.3g}{assumed})"
-        is_default = self.fraction == _FRACTION and pool == ABOVE
-        return f"{text}, from {self.source or ('the IPCC 2006 Guidelines' if is_default else 'the user')}"
+            text += f", and root-to-shoot ratio {self.root_shoot:g} (sd {self.ratio_sd:.3g}{assumed}){told}"
+        return text
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,10 @@ class _Side(Reframed):
         other = self.other.read_cells(name, self.raster.cells_of(chunk))
         if name == "coverage":
             return np.minimum(own, other)
-        return np.where((own | other) & Quality.MASKED.value, np.uint16(Quality.MASKED), own | other)
+        flags = own | other
+        flags[flags & Quality.NO_DATA.value > 0] = Quality.NO_DATA.value
+        flags[(own | other) & Quality.MASKED.value > 0] = Quality.MASKED.value
+        return flags
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _GREENS = ("#fbf8dc", "#c5dd8f", "#6fb360", "#27794a", "#08382b")
 _PURPLES = ("#fdf3e6", "#f5bf9b", "#dd7a7c", "#9a3f85", "#3f1a63")
 _LOSS_TO_GAIN = ("#7c3a08", "#d9a25b", "#f6f5f0", "#5db0a5", "#04504a")
 SHOWN_VARIABLE = "H95"
-_SAMPLED_CHUNKS = 24
+_SAMPLED_CHUNKS, _SAMPLED_BANDED_CHUNKS, _SAMPLED_CELLS = 16, 3, 100_000
 # A cell with several flags is drawn as the first of them.
 FLAG_COLOURS = {
     Quality.UNREAD: "#000000",
@@ -46,10 +46,11 @@ class Ramp:
     @classmethod
     def of(cls, product: Product, name: str) -> "Ramp":
         """Over nearly all the values of a sample of chunks."""
-        chunks = sorted(product.chunks)
-        sample = [shown_values(product.read(name, c)).ravel() for c in chunks[:: len(chunks) // _SAMPLED_CHUNKS + 1]]
+        chunks, most = sorted(product.chunks), _SAMPLED_BANDED_CHUNKS if product.layers[name].bands else _SAMPLED_CHUNKS
+        sample = [shown_values(product.read(name, c)).ravel() for c in chunks[:: len(chunks) // most + 1]]
         values = np.concatenate([np.empty(0), *sample])
         values = values[~np.isnan(values)]
+        values = values[:: len(values) // _SAMPLED_CELLS + 1]
         low, high = np.quantile(values, (0.005, 0.995)).tolist() if len(values) else (0, 1)
         if name == "survey_year":
             return cls(low // 1, high // 1 + 1, _PURPLES)

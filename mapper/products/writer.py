@@ -37,8 +37,11 @@ class Staging(Product):
     def _stored_layers(self, chunk: Box) -> list[Layer]:
         return list(self.layers.values()) if chunk in self.chunks else [self.layers["quality"]]
 
+    def file_of(self, layer: str, chunk: Box) -> str:
+        return f"{ZARR_NAME}/{zarr_store.chunk_key(self.layers[layer], chunk)}"
+
     def files_of(self, chunk: Box) -> set[str]:
-        return {f"{ZARR_NAME}/{zarr_store.chunk_key(layer, chunk)}" for layer in self._stored_layers(chunk)}
+        return {self.file_of(layer.name, chunk) for layer in self._stored_layers(chunk)}
 
     def blocks_of(self, chunk: Box, pieces: Iterable[Values]) -> Values:
         """The pieces include all the cells of the chunk."""
@@ -52,7 +55,7 @@ class Staging(Product):
         return blocks
 
     def write_chunk(self, chunk: Box, blocks: Values) -> None:
-        for layer in self._stored_layers(chunk):
+        for layer in (layer for layer in self._stored_layers(chunk) if layer.name in blocks):
             zarr_store.write_chunk(self.folder / ZARR_NAME, layer, chunk, self.raster, blocks[layer.name])
 
     def write_cog(self, layer: Layer, threads: int) -> None:

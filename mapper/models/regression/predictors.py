@@ -115,12 +115,19 @@ class Sources:
         return cls(columns, np.full(len(columns), np.nan) if shifts is None else shifts, np.arange(len(columns)))
 
     def read(self, variables: NDArray[np.float32]) -> NDArray[np.float64]:
-        values, logged = variables[:, self.columns].astype(np.float64), ~np.isnan(self.shifts)
-        values[:, logged] = np.log(np.maximum(values[:, logged] + self.shifts[logged], _TINY))
-        if len(self.starts) == len(self.columns):
-            return values
-        defined = np.add.reduceat(~np.isnan(values), self.starts, axis=1, dtype=np.int64)
-        return np.add.reduceat(np.nan_to_num(values), self.starts, axis=1) / np.where(defined > 0, defined, np.nan)
+        # With a row for each variable, which is how a product stores them.
+        values, logged = variables.T[self.columns], ~np.isnan(self.shifts)
+        shifted = values[logged] + self.shifts[logged, None].astype(np.float32)
+        values[logged] = np.log(np.maximum(shifted, _TINY, out=shifted), out=shifted)
+        if len(self.starts) < len(self.columns):
+            members = np.repeat(
+                np.eye(len(self.starts), dtype=np.float32), np.diff([*self.starts, len(values)]), axis=1
+            )
+            defined = values == values
+            counts = members @ defined.astype(np.float32)
+            values = members @ np.where(defined, values, 0)
+            values /= np.where(counts > 0, counts, np.nan)
+        return values.T.astype(np.float64)
 
 
 @dataclass(frozen=True)

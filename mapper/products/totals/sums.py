@@ -64,16 +64,16 @@ class ZoneSums:
 class Weightings(NamedTuple):
     conversions: list[Conversion]
     weights: NDArray[np.float64]
-    """(weightings, strata). Without strata there is one, and each further layer costs nothing."""
+    """(weightings, strata). The first is the target's own, and without strata there is no other."""
     of_conversion: list[int]
 
     @classmethod
     def of(cls, product: Product, target: str) -> "Weightings":
         description = product.description
         conversions = [Conversion.none(target, len(description.strata)), *description.carbon_of(target)]
-        relative = np.round([conversion.factors / conversion.factors[0] for conversion in conversions], 12)
-        weights, numbers = np.unique(relative, axis=0, return_inverse=True)
-        return cls(conversions, weights, numbers.ravel().tolist())
+        relative = [tuple((conversion.factors / conversion.factors[0]).round(12)) for conversion in conversions]
+        distinct = list(dict.fromkeys(relative))
+        return cls(conversions, np.array(distinct), list(map(distinct.index, relative)))
 
 
 class _Piece(NamedTuple):
