@@ -14,6 +14,7 @@ from mapper.products.stored import Product
 from mapper.quality import Quality
 
 _MEASURED = ("metrics", "dry_share", "coverage", "point_density", "pulse_density", "survey", "survey_year")
+_READ = ("metrics", "quality", "dry_share", "pulse_density")
 _OF_A_MODEL = Quality.EXTRAPOLATED | Quality.OTHER_SEASON | Quality.NEW_SITE | Quality.DENSE
 # So that the predictors stay in the CPU's cache.
 _CELLS_AT_ONCE = 4096
@@ -42,10 +43,11 @@ class Remapping:
         added = {name: staging.empty(name, chunk) for name in staging.layers.keys() - blocks.keys()} | {
             "quality": quality
         }
+        flat = {name: blocks[name].reshape(*blocks[name].shape[:-2], -1) for name in _READ}
         for first in range(0, len(cells), _CELLS_AT_ONCE):
             some = places[first : first + _CELLS_AT_ONCE]
             at = slice(some[0], some[-1] + 1) if some[-1] - some[0] < len(some) else some
-            rows = {name: block.reshape(*block.shape[:-2], -1)[..., at].T for name, block in blocks.items()}
+            rows = {name: block[..., at].T for name, block in flat.items()}
             footprints = replace(
                 Measurements.given(rows["metrics"]),
                 quality=rows["quality"],

@@ -7,7 +7,7 @@ and w, which is 1 unless it says otherwise.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from statistics import NormalDist
 
 import numpy as np
@@ -17,8 +17,8 @@ from mapper.cells.measurements import Measurements
 from mapper.models.links import Link
 from mapper.models.prediction import STORED_DRAWS, Prediction
 
-# Keeps the (footprints, draws) arrays in the CPU's cache.
-_FOOTPRINTS_AT_ONCE = 64
+# A product with this is a mean, and several times as quick.
+_EVENLY = np.full(STORED_DRAWS, 1 / STORED_DRAWS, np.float32)
 # Over the largest plot.
 _HEADROOM = 1.5
 
@@ -72,90 +72,57 @@ class Draws:
         predictors = predictors.reshape(*shape, 1 + len(self.coefficients))
         scale = scale.reshape(shape)
 
-        summaries = np.empty((6, cells), np.float32)
-        draws = np.empty((cells, STORED_DRAWS), np.float32)
-        step = max(_FOOTPRINTS_AT_ONCE // max(shape[1], 1), 1)
-        for site in np.unique(sites).tolist():
-            coefficients = np.vstack([self.intercept, self.coefficients])
-            coefficients[np.r_[0, 1 + self.varying]] += self._site_effects(site, seed)
-            members = np.flatnonzero(sites == site)
-            for first in range(0, len(members), step):
-                rows = members[first : first + step]
-                summaries[:, rows], draws[rows] = self._summarise(
-                    predictors[rows], scale[rows], weights[rows], coefficients
-                )
-        mean, sd, q05, q95, residual_sd, excess = summaries
-        # Where nearly every draw is held at 0, all the stored ones may be.
-        draws[draws.sum(axis=1) == 0] = 1
-        draws *= (mean / draws.mean(axis=1))[:, None]
-        largest = np.finfo(np.float16).max
-        extrapolated = (far.reshape(shape) & (scale > 0)).any(axis=1) | (excess > 1)
-        return Prediction(
-            mean, sd, q05, q95, np.minimum(draws, largest, out=draws).astype(np.float16), residual_sd, extrapolated
-        )
+        mu = np.empty((*shape, STORED_DRAWS), np.float32)
+        order = np.argsort(sites, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(sites[order])) + 1) if cells else ():
+            coefficients = self._coefficients(int(sites[rows[0]]), seed)
+            mu[rows] = (predictors[rows].reshape(-1, len(coefficients)) @ coefficients).reshape(-1, *mu.shape[1:])
+
+        variance = self.sigma[:STORED_DRAWS] ** 2
+        means, variances = self.link.moments(mu, variance * (np.mean(self.sigma**2) / (variance.mean() or 1)))
+        if self.link is not Link.ROOT:
+            means = np.maximum(means - np.float32(self.shift), 0)
+        excess = np.maximum(scale * (means @ _EVENLY) / np.float32(self.ceiling), 1)
+        factors = scale * weights / excess
+        draws = np.einsum("cf,cfd->cd", factors, means)
+        mean, residual_variance = draws @ _EVENLY, np.vecdot(factors**2, variances)
+        deviations = draws - mean[:, None]
+        variance = np.vecdot(deviations, deviations) / STORED_DRAWS + residual_variance
+        shift = factors.sum(axis=1) * np.float32(self.shift)
+        q05, q95 = (np.maximum(end - shift, 0) for end in self.link.interval(mean + shift, variance))
+        extrapolated = ((far.reshape(shape) & (scale > 0)) | (excess > 1)).any(axis=1)
+        stored = np.minimum(draws, np.finfo(np.float16).max, out=draws).astype(np.float16)
+        return Prediction(mean, np.sqrt(variance), q05, q95, stored, np.sqrt(residual_variance), extrapolated)
+
+    def _coefficients(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
+        """The intercept's and the predictors', (1 + predictors, STORED_DRAWS)."""
+        coefficients = self._shared.copy()
+        coefficients[np.r_[0, 1 + self.varying]] += self._site_effects(site, seed)
+        return coefficients
+
+    @cached_property
+    def _shared(self) -> NDArray[np.float32]:
+        return _thinned(np.vstack([self.intercept, self.coefficients]))
 
     def _site_effects(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
         if 0 <= site < len(self.site_effects):
-            return self.site_effects[site]
+            return _thinned(self.site_effects[site])
         rng = np.random.default_rng([*seed, -site] if site < 0 else [*seed, 0, site])
-        unit = rng.permuted(np.tile(normal_quantiles(len(self.sigma)), (len(self.site_root), 1)), axis=1)
-        effects = np.einsum("ijd,jd->id", self.site_root, unit)
-        # Chance must neither print the groups' outlines on the mean, nor narrow or widen the stored draws.
-        for effect in effects:
-            spread = effect.std()
-            for part in (effect[:STORED_DRAWS], effect[STORED_DRAWS:]):
-                part -= part.mean()
-                part *= spread / (part.std() or 1)
-        return effects
-
-    def _summarise(
-        self,
-        predictors: NDArray[np.float32],
-        scale: NDArray[np.float32],
-        weights: NDArray[np.float32],
-        coefficients: NDArray[np.float32],
-    ) -> tuple[tuple[NDArray[np.float32], ...], NDArray[np.float32]]:
-        """Summaries and stored draws from (cells, footprints, predictors) and each footprint's T and weight."""
-        cells, footprints, width = predictors.shape
-        count = len(self.sigma)
-        mu = (predictors.reshape(cells * footprints, width) @ coefficients).reshape(cells, footprints, count)
-        if self.link is Link.ROOT:
-            np.maximum(mu, 0, out=mu)
-        outcomes, evenly = mu + self.sigma * _residuals(footprints, count), np.full(count, 1 / count, np.float32)
-        means, variances = self.link.moments(mu, self.sigma**2)
-        means = self._unshifted(means)
-        levels = means @ evenly
-        excess = np.maximum(scale * levels / np.float32(self.ceiling), 1)
-        factors, ranks = scale * weights / excess, count // 20 * np.array([[1], [19]]) + (-1, 0)
-        if footprints == 1:  # the way back keeps the order, so only the ends of the interval need take it
-            outcomes.sort()
-            ends = factors[..., None] * self._unshifted(self.link.back(outcomes[:, 0, ranks]))
-            expected = np.multiply(means[:, 0], factors, out=means[:, 0])
-        else:
-            ends = np.sort(_combine(factors, self._unshifted(self.link.back(outcomes))))[:, ranks]
-            expected = _combine(factors, means)
-        mean, residual_variance = np.vecdot(factors, levels), np.vecdot(factors**2, variances)
-        stored = expected[:, :STORED_DRAWS].copy()
-        expected -= mean[:, None]
-        sd = np.sqrt(np.vecdot(expected, expected) / count + residual_variance)
-        return (mean, sd, *ends.sum(axis=2).T / 2, np.sqrt(residual_variance), excess.max(axis=1)), stored
-
-    def _unshifted(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
-        return values if self.link is Link.ROOT else np.maximum(values - np.float32(self.shift), 0)
+        unit = rng.permuted(np.tile(normal_quantiles(STORED_DRAWS), (len(self.site_root), 1)), axis=1)
+        effects = np.einsum("ijd,jd->id", self.site_root[..., :STORED_DRAWS], unit)
+        # Chance must neither print the groups' outlines on the mean, nor narrow or widen the draws.
+        effects -= (effects @ _EVENLY)[:, None]
+        wanted = np.square(self.site_root).mean(axis=2).sum(axis=1)
+        return effects * np.sqrt(wanted / (np.square(effects) @ _EVENLY).clip(1e-30))[:, None]
 
 
-def _combine(factors: NDArray[np.float32], values: NDArray[np.floating]) -> NDArray[np.float32]:
-    """Sum a cell's footprints within each draw."""
-    return np.einsum("cf,cfd->cd", factors, values)
+def _thinned(draws: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The first of each row, moved so that they have the mean of all."""
+    first = draws[:, :STORED_DRAWS]
+    return first + (draws.mean(axis=1) - first.mean(axis=1))[:, None]
 
 
 @cache
 def normal_quantiles(count: int) -> NDArray[np.float32]:
     """Evenly spaced in probability. Shuffled, they stand in for normal draws with far less noise."""
     return np.array([NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)], np.float32)
-
-
-@cache
-def _residuals(footprints: int, count: int) -> NDArray[np.float32]:
-    """Standard residuals (footprints, draws), independent between the footprints of a cell."""
-    return np.random.default_rng(0).permuted(np.tile(normal_quantiles(count), (footprints, 1)), axis=1)

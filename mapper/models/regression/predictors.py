@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,7 +109,7 @@ class Sources:
     shifts: NDArray[np.float64]
     """A variable x becomes log(x + shift), or stays as it is if its shift is NaN."""
     starts: NDArray[np.int64]
-    """Each predictor is the mean of the defined variables from its start to the next."""
+    """Each predictor is the mean of the defined variables from its start to the next, which share a shift."""
 
     @classmethod
     def each(cls, columns: NDArray[np.int64], shifts: NDArray[np.float64] | None = None) -> "Sources":
@@ -116,18 +117,17 @@ class Sources:
 
     def read(self, variables: NDArray[np.float32]) -> NDArray[np.float64]:
         # With a row for each variable, which is how a product stores them.
-        values, logged = variables.T[self.columns], ~np.isnan(self.shifts)
-        shifted = values[logged] + self.shifts[logged, None].astype(np.float32)
-        values[logged] = np.log(np.maximum(shifted, _TINY, out=shifted), out=shifted)
-        if len(self.starts) < len(self.columns):
-            members = np.repeat(
-                np.eye(len(self.starts), dtype=np.float32), np.diff([*self.starts, len(values)]), axis=1
-            )
-            defined = values == values
-            counts = members @ defined.astype(np.float32)
-            values = members @ np.where(defined, values, 0)
-            values /= np.where(counts > 0, counts, np.nan)
-        return values.T.astype(np.float64)
+        values, predictors = variables.T[self.columns], np.empty((len(self.starts), len(variables)))
+        for row, (first, end) in enumerate(pairwise([*self.starts.tolist(), len(values)])):
+            own = values[first:end]
+            if not math.isnan(shift := float(self.shifts[first])):
+                own = np.log(np.maximum(own + shift, _TINY))
+            if len(own) > 1:
+                defined = own == own
+                counts = defined.sum(axis=0, dtype=np.float32)
+                own = np.where(defined, own, 0).sum(axis=0) / np.where(counts > 0, counts, np.nan)
+            predictors[row] = own
+        return predictors.T
 
 
 @dataclass(frozen=True)
