@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PROGRAMS := build/programs
 export PATH := $(PATH):$(abspath $(PROGRAMS))/bin
 
-.PHONY: demo programs test lint bench bench-archives bench-country bench-fitting bench-networks bench-products soak gpu-check
+.PHONY: demo programs test test-slow lint bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/mapper demo demo
@@ -19,40 +19,21 @@ $(PROGRAMS):
 test: $(INSTALLED)
 	$(BIN)/pytest
 
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/throughput.py build/bench $(BENCH_OPTIONS)
-	PYTHONPATH=tests $(BIN)/python benchmarks/accuracy.py build/accuracy
-
-bench-archives: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python benchmarks/archives.py build/bench $(BENCH_OPTIONS)
-
-bench-country: $(INSTALLED) $(PROGRAMS)
-	PYTHONPATH=tests $(BIN)/python benchmarks/country.py build/bench $(BENCH_OPTIONS)
-	PYTHONPATH=tests $(BIN)/python benchmarks/costs.py build/bench $(BENCH_OPTIONS)
-
-bench-products: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python benchmarks/products.py build/bench $(BENCH_OPTIONS)
-	PYTHONPATH=tests $(BIN)/python benchmarks/intervals.py
-
-soak: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py
-
-bench-fitting: $(INSTALLED)
-	$(BIN)/python benchmarks/fitting_speed.py build/fitting $(BENCH_OPTIONS)
-
-bench-networks: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python benchmarks/network_speed.py build/networks $(BENCH_OPTIONS)
-	$(BIN)/python benchmarks/network_accuracy.py build/network-accuracy
+	$(BIN)/python benchmarks/everything.py build/bench $(BENCH_OPTIONS)
 
 # Installs nothing. $(PYTHON) needs only torch, Triton, NumPy, numba, safetensors and pytest.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
-	$(PYTHON) -m pytest tests/gpu tests/test_network_parity.py
+	$(PYTHON) -m pytest -m '' tests/gpu tests/test_network_parity.py
 	PYTHONPATH=.:tests $(PYTHON) benchmarks/gpu_speed.py $(BENCH_OPTIONS)
 
 $(INSTALLED): pyproject.toml constraints.txt

@@ -13,6 +13,7 @@ import layouts
 import numpy as np
 from cleaning_scores import GROUND_TILES, ground_differences, measured_plots, roof_share
 from process import MAPPER, Cost, measure, median
+from results import record
 from throughput import PEERS, SIDE, prepare
 
 import mapper
@@ -58,6 +59,7 @@ def compare_layouts(work: Path, tiles: list[Path], repeats: int) -> None:
     print("\n| Input | CPU s | Over plain tiles | Peak MB | `inspect`'s CPU s | `inspect`'s MB |\n|" + "---|" * 6)
     for name, (lidar, options) in inputs.items():
         cost, plan = costs[name], mapper.inspect(lidar, workers=1, **options)["plan"]
+        record(f"Map: {name}", cost.cpu_s, "CPU s", {"plain tiles": costs["Plain tiles"].cpu_s})
         print(
             f"| {name} | {cost.cpu_s:.1f} | {cost.cpu_s / costs['Plain tiles'].cpu_s:.2f} | {cost.peak_mb:.0f} "
             f"| {plan['cpu_s']} | {plan['worker_memory_mb']} |"
@@ -74,8 +76,9 @@ def compare_peers(work: Path, tiles: list[Path], rscript: str | None) -> None:
     run_mapper(work, four)
     own = run_mapper(work, four, "--workers=1")
     print(f"\nFour unclassified tiles: mapper {own.cpu_s:.1f} CPU s")
-    for name, command in peers.items():
-        cost = measure([*command, *four]) if command else None
+    costs = {name: measure([*command, *four]) if command else None for name, command in peers.items()}
+    record("Map, finding the ground", own.cpu_s, "CPU s", {name: cost and cost.cpu_s for name, cost in costs.items()})
+    for name, cost in costs.items():
         print(f"{name}: {f'{cost.cpu_s:.1f} CPU s, {cost.cpu_s / own.cpu_s:.1f} times as long' if cost else 'missing'}")
 
 

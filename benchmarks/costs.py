@@ -17,6 +17,7 @@ import psutil
 import pytest
 import tiles
 from process import MAPPER, Cost, measure, median
+from results import record
 from servers import object_store
 from throughput import LARGE_REPEATS, SIDE, count_points, prepare
 
@@ -61,6 +62,7 @@ def storage(paths: list[Path], model: Path, work: Path, repeats: int) -> None:
             runs["S3"].append(run(["s3://lidar/tiles"], model, f"s3://lidar/map{turn}", 1))
             server_s.append(sum(server.cpu_times()[:2]) - before_s)
     local, remote = median(runs["Local files"]), median(runs["S3"])
+    record("Map on S3", remote.cpu_s, "CPU s", {"local files": local.cpu_s})
     print(f"Local files: {local}\nS3: {remote}, and {statistics.median(server_s):.1f} CPU s in the server")
     print(f"S3 over local files: {remote.cpu_s / local.cpu_s:.2f} in CPU, {remote.wall_s / local.wall_s:.2f} in time")
 

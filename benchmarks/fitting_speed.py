@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from process import MAPPER, measure
+from results import record
 
 import mapper
 from mapper.api.lidar_options import LidarOptions
@@ -42,6 +43,7 @@ def beside_brms(work: Path, plots: Path, rscript: str | None) -> None:
     ours = measure([*command, *(f"--sampler={setting}" for setting in SAMPLER), "--overwrite"])
     ess = json.loads((work / "fifty/model.json").read_text())["fit"]["agb"]["convergence"]["ess"]
     print(f"mapper: {ours.wall_s:.1f} s, {ours.cpu_s:.1f} CPU s, effective sample size {ess:.0f}", flush=True)
+    theirs = None
     if rscript:
         script, count = Path(__file__).with_name("peers") / "brms.R", str(sum(SITE_SIZES))
         theirs = measure([rscript, script, table, fixed, varying, count, str(os.cpu_count()), work / "brms.json"])
@@ -52,6 +54,7 @@ def beside_brms(work: Path, plots: Path, rscript: str | None) -> None:
             predicted = np.array([float(row["predicted"]) for row in csv.DictReader(file)])
         gaps = np.abs(predicted / [fold["predicted"] for fold in brms["folds"]] - 1)
         print(f"Held-out predictions differ by a median {np.median(gaps):.1%}, and at most {gaps.max():.1%}")
+    record("Fit the published HBM", ours.wall_s, "s", {"brms": theirs and theirs.wall_s})
 
 
 def default_fit(title: str, table: Path, output: Path, *options: str | Path) -> None:

@@ -14,7 +14,7 @@ _DENSE_SHRINK = 8
 _LANDS_KM = ((72, 185, 65, 160), (155, 80, 32, 34), (240, 105, 48, 62), (220, 22, 40, 16), (440, 62, 13, 16))
 
 
-def _made(folder: Path, make: Callable[[Path], object]) -> Path:
+def made(folder: Path, make: Callable[[Path], object]) -> Path:
     if not folder.exists():
         partial = folder.with_suffix(".partial")
         partial.mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def unclassified(folder: Path, tiles: Sequence[Path]) -> Path:
             las.classification = np.ones(len(las), np.uint8)
             las.write(into / tile.name)
 
-    return _made(folder, make)
+    return made(folder, make)
 
 
 def copc(folder: Path, tiles: Sequence[Path]) -> Path:
@@ -39,7 +39,7 @@ def copc(folder: Path, tiles: Sequence[Path]) -> Path:
             target = into / f"{tile.stem}.copc.laz"
             subprocess.run(["pdal", "translate", tile, target, "--writers.copc.forward=all"], check=True)
 
-    return _made(folder, make)
+    return made(folder, make)
 
 
 def flight_lines(folder: Path, tiles: Sequence[Path]) -> Path:
@@ -57,7 +57,7 @@ def flight_lines(folder: Path, tiles: Sequence[Path]) -> Path:
         for writer in writers.values():
             writer.close()
 
-    return _made(folder, make)
+    return made(folder, make)
 
 
 def dense(folder: Path, tiles: Sequence[Path]) -> Path:
@@ -70,7 +70,7 @@ def dense(folder: Path, tiles: Sequence[Path]) -> Path:
                 las.X, las.Y, las.Z = (values // _DENSE_SHRINK for values in (las.X, las.Y, las.Z))
                 writer.write_points(las.points)
 
-    return _made(folder, make)
+    return made(folder, make)
 
 
 def one_file(folder: Path, tiles: Sequence[Path], side: int, points: int) -> Path:
@@ -86,7 +86,7 @@ def one_file(folder: Path, tiles: Sequence[Path], side: int, points: int) -> Pat
                 writer.write_points(las.points)
                 number += 1
 
-    return _made(folder, make)
+    return made(folder, make)
 
 
 def small_files(folder: Path, tile: Path, count: int) -> Path:
@@ -103,7 +103,7 @@ def small_files(folder: Path, tile: Path, count: int) -> Path:
             row, column = divmod(number, side)
             (into / f"{number // 1000}/{number}.laz").write_bytes(moved_copy(data, column * TILE_M, row * TILE_M))
 
-    return _made(folder, make)
+    return made(folder, make)
 
 
 def country(folder: Path, tile: Path, count: int) -> Path:
@@ -126,4 +126,4 @@ def country(folder: Path, tile: Path, count: int) -> Path:
             (into / str(row)).mkdir(exist_ok=True)
             (into / f"{row}/{row}_{column}.laz").write_bytes(moved_copy(data, column * 1000, row * 1000))
 
-    return _made(folder, make)
+    return made(folder, make)

@@ -16,6 +16,7 @@ import tiles
 import torch
 from networks import foreign_state
 from process import MAPPER, measure
+from results import record
 from scipy.spatial import KDTree
 
 import mapper
@@ -81,6 +82,13 @@ def compare_engines(options: argparse.Namespace, patch: laspy.LasData) -> None:
             for name, (python, engine, changes) in engines.items():
                 runs[name].append(plots_per_cpu_s(python, plots, kind, engine, changes))
         rates = [statistics.median(run) for run in runs.values()]
+        costs_ms = {"MinkowskiEngine": None} | {name: 1000 / rate for name, rate in zip(runs, rates, strict=True)}
+        record(
+            f"Run {kind}",
+            costs_ms["mapper"],
+            "CPU ms a plot",
+            {n: costs_ms[n] for n in ("MinkowskiEngine", "plain torch")},
+        )
         print(f"| `{kind}` | {' | '.join(f'{rate:.3g}' for rate in rates)} | {rates[0] / rates[-1]:.2f} |", flush=True)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 from landscapes import Stands, write_polygons
 from process import MAPPER, measure
+from results import record
 from throughput import prepare
 
 import mapper
@@ -45,6 +46,7 @@ def main() -> None:
         }
         for name, command in commands.items():
             cost = measure([MAPPER, *command])
+            record(f"{name}, {side**2 / 1e6:.0f} million cells", cost.cpu_s, "CPU s", {})
             figures = f"{cost.wall_s:.1f} | {cost.cpu_s:.1f} | {side**2 / cost.cpu_s:,.0f} | {cost.peak_mb:.0f}"
             print(f"| {name} | {side**2 / 1e6:.0f} | {figures} |", flush=True)
         print(f"| Report, in MB | {side**2 / 1e6:.0f} | {(folder / 'a/report.html').stat().st_size / 1e6:.1f} | | | |")

@@ -15,6 +15,7 @@ from pathlib import Path
 import laspy
 import tiles
 from process import MAPPER, Cost, measure, median
+from results import FLOOR, record
 
 import mapper
 
@@ -31,8 +32,9 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--rscript", default="Rscript", help="command of an R that has lidR and terra")
     parser.add_argument("--lasr-python", default=sys.executable, help="command of a Python that has pylasr")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--large", action="store_true", help="also map 600 million points (3 GB of tiles)")
+    parser.add_argument("--only", nargs="+", help="for inputs.py: words of the names of inputs")
     return parser.parse_args()
 
 
@@ -96,7 +98,7 @@ def main() -> None:
 
     run_mapper("4 tiles", 1)  # fills numba's cache
     if "lasR" in peers and not everything[-1].with_suffix(".lax").exists():
-        measure([*peers["lasR"], *everything])  # builds the spatial indexes that both peers use
+        measure([*peers["lasR"], *everything, "--index"])
 
     runs = defaultdict(list)
     for _ in range(options.repeats):  # in turns, so that a change in the machine's speed meets every tool
@@ -135,6 +137,10 @@ def report(
         large, small = (getattr(costs[tool, size], measure_name) for size in ("16 tiles", "4 tiles"))
         return (large - small) / (points["16 tiles"] - points["4 tiles"])
 
+    for size in ("1 tile", "16 tiles"):
+        beside = {name: costs[name, size].cpu_s if (name, size) in costs else None for name in ("lidR", "lasR")}
+        floor = {FLOOR: costs["lazrs alone", size].cpu_s} if size == "16 tiles" else {}
+        record(f"Map {size}", costs["mapper", size].cpu_s, "CPU s", beside | floor)
     decode_s = costs["lazrs alone", "16 tiles"].cpu_s / points["16 tiles"]
     print()
     for peer in peers:

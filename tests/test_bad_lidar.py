@@ -49,6 +49,15 @@ def test_a_false_header_is_named(cloud, at, data, suffix, tmp_path):
     refused(tmp_path / f"odd.{suffix}", tmp_path, rf"odd\.{suffix} is damaged")
 
 
+def test_cores_that_share_a_file_read_it_as_one_does_even_with_a_damaged_table(tmp_path):
+    file = write_las(tmp_path / "a.laz", forest(0, 300, 250, density=7))
+    expected, data = mapped(file, tmp_path / "one", workers=1), bytearray(file.read_bytes())
+    xr.testing.assert_identical(mapped(file, tmp_path / "two", workers=2), expected)
+    data[-3] ^= 0x55
+    file.write_bytes(data)
+    xr.testing.assert_identical(mapped(file, tmp_path / "damaged", workers=2), expected)
+
+
 def test_elevations_do_not_pass_as_heights(tmp_path):
     cloud = forest(0, ground_share=0)
     path = write_las(tmp_path / "a.laz", cloud)

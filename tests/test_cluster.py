@@ -84,6 +84,7 @@ def test_an_error_with_a_very_deep_traceback_reaches_the_client():
             list(workers.map(eval, workers.share("(lambda f: f(f))(lambda f: f(f))"), [{}]))
 
 
+@pytest.mark.slow
 def test_a_file_that_keeps_killing_workers_fails_alone(tiles, whole, group, tmp_path):
     poison = (
         "import os, mapper.engine.tasks as t\n"
@@ -100,6 +101,7 @@ def test_a_file_that_keeps_killing_workers_fails_alone(tiles, whole, group, tmp_
     xr.testing.assert_identical(open_product(tmp_path / "out"), whole)
 
 
+@pytest.mark.slow
 def test_a_task_that_outlives_every_worker_is_not_restarted_for_ever(group, monkeypatch):
     monkeypatch.setattr("mapper.engine.dask.workers._MOST_TURNOVERS", 1)
     group.scheduler()
@@ -139,6 +141,7 @@ def test_an_address_a_file_and_a_client_serve_while_workers_join_and_leave(
         assert not client.run_on_scheduler(lambda dask_scheduler: any(dask_scheduler.task_metadata.values()))
 
 
+@pytest.mark.slow
 def test_a_cluster_without_fit_workers_says_why_and_does_not_wait_for_ever(tiles, network, group, tmp_path):
     group.scheduler()
     options = {"output": tmp_path / "out", "scheduler": group.address}
@@ -185,6 +188,7 @@ def test_mistaken_cluster_options_are_named(tiles, options, said, tmp_path):
         mapper.metrics(tiles, output=tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_the_network_runs_on_the_gpu_worker_of_the_same_node_and_then_on_another(survey, network, group, tmp_path):
     lidar, model = survey / "tiles", shutil.copytree(network, tmp_path / "model")
     mapper.map(lidar, model=model, output=tmp_path / "one", device="cpu")
@@ -220,6 +224,7 @@ def test_the_network_runs_on_the_gpu_worker_of_the_same_node_and_then_on_another
     assert_same_estimates(open_product(tmp_path / "many"), open_product(tmp_path / "one"))
 
 
+@pytest.mark.slow
 def test_a_local_gpu_cluster_adds_cpu_workers_to_those_of_dask_cuda(survey, network, tmp_path, monkeypatch):
     """With a stand-in for dask-cuda, whose worker reports a GPU and runs the network on its CPU."""
     pretend = "import mapper.models.network.devices as d; d.choose_device = lambda *_, **__: 'cpu'"

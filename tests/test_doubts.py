@@ -99,6 +99,7 @@ def test_the_flag_for_a_new_site_places_no_plot_within_kilometres():
     np.testing.assert_array_equal(lacking(0), lacking(1000))
 
 
+@pytest.mark.slow
 def test_real_models_tell_their_own_forest_from_others(data, tmp_path):
     shares = {}
     for name in ("vercors", "amazon"):

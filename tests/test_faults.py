@@ -15,6 +15,8 @@ from mapper.products.layers import Layer
 from mapper.products.raster import Raster
 from mapper.storage import Location
 
+QUICK = ("client killed", "task run twice", "disk full", "client killed on S3")
+
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
@@ -22,7 +24,7 @@ def bench(tmp_path_factory):
         yield own
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAULTS])
 def test_after_a_fault_the_same_command_gives_the_undisturbed_product(bench, fault):
     if reason := obstacle(fault):
         pytest.skip(reason)

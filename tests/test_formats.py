@@ -211,6 +211,7 @@ def test_without_pdal_the_message_says_how_to_get_it(tmp_path, monkeypatch):
     refused(tmp_path / "a.ply", tmp_path, r"a\.ply.* needs PDAL.*conda-forge python-pdal")
 
 
+@pytest.mark.slow
 def test_an_octree_may_be_wider_than_any_file(tmp_path, monkeypatch):
     monkeypatch.setattr(octrees, "SIDE_M", 262_144)
     near = forest(0, 60, 60)

@@ -57,6 +57,7 @@ def namespaces():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
+@pytest.mark.slow
 def test_separate_hosts_with_tls_and_s3_give_the_map_of_one_process(survey, model, network, tmp_path, monkeypatch):
     data = tmp_path / "data"
     for name, folder in (("tiles", survey / "tiles"), ("model", model), ("network", network)):

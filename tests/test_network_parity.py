@@ -106,6 +106,7 @@ def test_folded_networks_match_the_reference_in_any_batch(design):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or lanes.LANES == 16, reason="the other tests run without AVX-512")
+@pytest.mark.slow
 def test_the_kernels_are_right_without_avx512():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)

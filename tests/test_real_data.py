@@ -81,6 +81,7 @@ def test_on_the_danish_test_plots_the_hbm_beats_least_squares(data, tmp_path):
     assert 0.85 <= hbm["coverage"] <= 0.95
 
 
+@pytest.mark.slow
 def test_a_network_on_vercors_beats_the_random_forest_and_maps(data, tmp_path):
     table, model = data / "plots/vercors/plots.csv", tmp_path / "model"
     scores = mapper.fit(table, target="agb_mg_ha", model="mamba-small", output=model).targets["agb_mg_ha"]["validation"]
@@ -92,6 +93,7 @@ def test_a_network_on_vercors_beats_the_random_forest_and_maps(data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_amazon_plots_in_four_crss_agree_with_the_published_table_and_fit(data, tmp_path):
     table = data / "plots/amazon/plots.csv"
     source = PlotSource(table, Reading(), None, LidarOptions.of(None, "raw", None), 1, None)
@@ -162,12 +164,14 @@ def test_samples_in_feet_land_where_they_were_flown(data, name, delivery, longit
     assert 15 < product.metrics.sel(metric="Hmax").max() < 60
 
 
+@pytest.mark.slow
 def test_ground_found_in_real_tiles_gives_the_heights_of_their_own_classes(data, tmp_path):
     differences = [ground_differences(data / "tiles" / name, tmp_path / name) for name in GROUND_TILES]
     assert np.mean(np.concatenate(differences) <= 0.5) >= 0.99
     assert min(np.mean(own <= 0.3) for own in differences) >= 0.95
 
 
+@pytest.mark.slow
 def test_ground_found_in_the_amazon_plots_gives_their_heights_and_no_plot_has_roofs(data):
     for name in ("amazon", "vercors", "eucalyptus", "montmorency"):
         own = measured_plots(data / "plots" / name)

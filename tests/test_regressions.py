@@ -161,6 +161,7 @@ def test_every_kind_saves_loads_predicts_and_maps_with_intervals(kind, survey, p
     np.testing.assert_allclose(found.agb_mg_ha_draws.astype(float).mean("draw"), found.agb_mg_ha, rtol=2e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_no_model_finds_skill_in_noise(tmp_path):
     """Choosing variables before validating would give an R² of about 0.2 here."""
     rng = np.random.default_rng(0)

@@ -66,6 +66,7 @@ def test_a_second_run_is_refused_and_harms_nothing(tiles, whole, options, quick_
 
 
 @pytest.mark.parametrize("on_s3", [False, True])
+@pytest.mark.slow
 def test_of_claims_made_at_once_only_one_holds(on_s3, quick_lease, tmp_path, monkeypatch):
     if on_s3 and not shutil.which("weed"):
         pytest.skip("SeaweedFS, the program weed, is not on the PATH")

@@ -82,6 +82,7 @@ def test_no_site_is_in_two_of_training_validation_and_test(fit, monkeypatch):
         assert len(training | validation | test) == len(training) + len(validation) + len(test)
 
 
+@pytest.mark.slow
 def test_the_full_network_takes_steps_that_lower_its_loss(tmp_path):
     footprint, reaches_m = Footprint(), np.linspace(2, 5, 6)
     samples = [take_sample(crowns_mm(seed, 300, reach), 1.0, footprint) for seed, reach in enumerate(reaches_m)]
@@ -122,6 +123,7 @@ def test_the_optimiser_follows_the_formulas_of_its_papers():
 
 
 @pytest.mark.parametrize(("stage", "done"), [("Pre-training", 2), ("Training fold 2", 1), ("Training", 3)])
+@pytest.mark.slow
 def test_interrupted_training_resumes_to_the_same_model(fit, stage, done, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "SAVE_EVERY_S", 0)
     monkeypatch.setattr(trainer, "_SAVING_SHARE", np.inf)
@@ -203,6 +205,7 @@ def test_fine_tuning_starts_from_the_weights_and_fits_the_head_to_new_values(fit
     assert np.abs(10 * new["agb_kg_m2"] - old["agb_mg_ha"]).mean() < 0.15 * old["agb_mg_ha"].mean()
 
 
+@pytest.mark.slow
 def test_the_papers_schedule_is_a_configuration_that_fits(fit, survey, tmp_path):
     config = Path(__file__).parents[1] / "configs/paper-schedule.toml"
     arguments = [tmp_path / "plots.csv", "--lidar", survey / "tiles", "--config", config, "-o", tmp_path / "model"]
@@ -214,6 +217,7 @@ def test_the_papers_schedule_is_a_configuration_that_fits(fit, survey, tmp_path)
     assert "not calibrated" in done.stderr
 
 
+@pytest.mark.slow
 def test_pretraining_on_unlabelled_tiles_helps(fit, survey):
     training = {"pretrain_samples": 1200}
     scores = [

@@ -1,8 +1,10 @@
-# Heights over the ground triangulation, then the 26 regular variables at 20 m, on one thread.
-# Rscript lidr.R [--classify] OUT.tif FILE...
+# Heights over the ground triangulation, then the 26 regular variables, on one thread.
+# Rscript lidr.R [--classify] [--heights=normalized] [--cell=20] OUT.tif FILE...
 arguments <- commandArgs(trailingOnly = TRUE)
 classify <- "--classify" %in% arguments
-arguments <- setdiff(arguments, "--classify")
+normalized <- "--heights=normalized" %in% arguments
+cell <- as.numeric(sub("--cell=", "", c(grep("^--cell=", arguments, value = TRUE), 20)[1]))
+arguments <- grep("^--", arguments, value = TRUE, invert = TRUE)
 suppressPackageStartupMessages(library(lidR))
 options(lidR.progress = FALSE)
 set_lidr_threads(1)
@@ -24,14 +26,15 @@ regular_variables <- function(height, return_number) {
 
 map_cloud <- function(las) {
   if (classify) las <- classify_ground(las, pmf(ws = 5, th = 3))  # one window, its quickest setting
-  pixel_metrics(normalize_height(las, tin()), ~ regular_variables(Z, ReturnNumber), res = 20)
+  if (!normalized) las <- normalize_height(las, tin())
+  pixel_metrics(las, ~ regular_variables(Z, ReturnNumber), res = cell)
 }
 
 tiles <- arguments[-1]
 raster <- if (length(tiles) > 1) {
   survey <- readLAScatalog(tiles, select = if (classify) "xyzrnc" else "xyzrc", progress = FALSE)
-  opt_chunk_buffer(survey) <- 20
-  catalog_map(survey, map_cloud, .options = list(raster_alignment = 20))
+  opt_chunk_buffer(survey) <- if (normalized) 0 else 20
+  catalog_map(survey, map_cloud, .options = list(raster_alignment = cell))
 } else {
   map_cloud(readLAS(tiles, select = if (classify) "xyzrnc" else "xyzrc"))
 }

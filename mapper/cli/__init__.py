@@ -1,5 +1,7 @@
 """The command line: parse, call the Python API, and show progress and results."""
 
+import atexit
+import gc
 import io
 import logging
 import signal
@@ -11,6 +13,9 @@ from mapper.errors import IncompleteError, InputError
 
 def main() -> None:
     """A user's mistake is one message and status 2. An incomplete product is status 1."""
+    # Loading the libraries makes a million lasting objects, which the collector would search many times, and at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     from mapper.cli.arguments import spread_lists
     from mapper.cli.commands import app
 

@@ -26,6 +26,8 @@ class Job:
     estimator: Estimator | None
     """None maps the variables alone."""
     scratch_root: Location | None = None
+    decoding_cores: int = 1
+    """More where there are fewer files than cores."""
 
     @property
     def grid(self) -> Grid:

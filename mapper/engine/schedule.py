@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from mapper.engine.backlog import Backlog
@@ -103,6 +103,10 @@ class Round:
         workers = cluster.enlist(count, needs)
         # With fewer files than cores, the network takes those that are left over.
         cores = max(core_count(cluster.requested_workers) // count, 1) if is_heavy and not cluster.is_given else 1
+        if not cluster.is_given:
+            job = replace(
+                job, decoding_cores=core_count(cluster.requested_workers) // min(count, len(backlog.files) or 1)
+            )
         device = "cpu" if cluster.is_given and not workers.gpu_list else needs.device or "cpu"
         self._effort.device = "GPU workers" if workers.gpu_list else device
         if network and cluster.is_given:

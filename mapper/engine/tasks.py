@@ -57,7 +57,7 @@ def decode_file(job: Job, task: FileTask, wants_strips: bool, wants_part: bool) 
     try:
         with ExitStack() as stack:
             strips = stack.enter_context(write_strips(job, task)) if wants_strips else None
-            for points in read_points(tile, job.settings, job.heights, seen):
+            for points in read_points(tile, job.settings, job.heights, seen, cores=job.decoding_cores):
                 if tile.survey.classifies and seen.counts["ground"]:
                     raise _FalsePlanError(Findings(grounded={tile.part_key: True}))
                 if strips:

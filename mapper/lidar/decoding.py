@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import laspy
@@ -20,7 +21,7 @@ from mapper.storage import Location
 BATCH_POINTS = 200_000
 # A sample is the start of some of a file's chunks, which have this many points unless their writer chose otherwise.
 _SAMPLED_CHUNKS, _SAMPLED_POINTS, _CHUNK_POINTS = 16, 2000, 50_000
-_FETCHING_THREADS = 8
+_FETCHING_THREADS, _MOST_CORES, _SHARED_POINTS = 8, 16, 500_000
 _Layer = laspy.DecompressionSelection
 _NEEDED_LAYERS = _Layer.XY_RETURNS_CHANNEL | _Layer.Z | _Layer.CLASSIFICATION | _Layer.FLAGS | _Layer.GPS_TIME
 
@@ -40,7 +41,9 @@ class Raw(NamedTuple):
         return cls(records, las.point_format.id, scales, offsets, is_standard_time(las))
 
 
-def decode(file: Location, kind: str, column: Column | None, filters: str, *, sample: bool) -> Iterator[Raw]:
+def decode(
+    file: Location, kind: str, column: Column | None, filters: str, *, sample: bool, cores: int = 1
+) -> Iterator[Raw]:
     """Of a file, or of a column of its octree. A sample is some tens of thousands of points from all over it."""
     if kind == PDAL or filters:
         with as_las(file, filters, is_las=kind != PDAL) as made, opened(made) as stream:
@@ -53,17 +56,19 @@ def decode(file: Location, kind: str, column: Column | None, filters: str, *, sa
         yield from _by_node(file, kind, column._replace(nodes=nodes))
     else:
         with opened(file) as stream:
-            yield from _sequential(file, stream, sample=sample, seeks=kind != COPC)
+            yield from _sequential(file, stream, sample=sample, seeks=kind != COPC, cores=cores)
 
 
-def _sequential(file: Location, stream: BinaryIO, *, sample: bool = False, seeks: bool = True) -> Iterator[Raw]:
-    read_las_header(file, stream)
+def _sequential(
+    file: Location, stream: BinaryIO, *, sample: bool = False, seeks: bool = True, cores: int = 1
+) -> Iterator[Raw]:
+    las = read_las_header(file, stream)
+    total, shares = las.point_count, cores > 1 and _can_share(las, stream)
+    backend = laspy.LazBackend.LazrsParallel if shares else laspy.LazBackend.Lazrs
     stream.seek(0)
-    reader = laspy.LasReader(
-        stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False, decompression_selection=_NEEDED_LAYERS
-    )
-    total = reader.header.point_count
-    step, length = BATCH_POINTS, BATCH_POINTS
+    reader = laspy.LasReader(stream, laz_backend=backend, read_evlrs=False, decompression_selection=_NEEDED_LAYERS)
+    # A thread takes a chunk, so a batch's size bounds the cores in use.
+    step = length = min(cores, _MOST_CORES) * _CHUNK_POINTS if shares else BATCH_POINTS
     if sample and seeks and total > _CHUNK_POINTS:
         step, length = -(-total // (_SAMPLED_CHUNKS * _CHUNK_POINTS)) * _CHUNK_POINTS, _SAMPLED_POINTS
     elif sample:
@@ -76,6 +81,21 @@ def _sequential(file: Location, stream: BinaryIO, *, sample: bool = False, seeks
         if len(array) < wanted:
             raise damaged(file, f"it ends after {done + len(array):,} of its {total:,} points")
         yield Raw.of(array, reader.header)
+
+
+def _can_share(las: laspy.LasHeader, stream: BinaryIO) -> bool:
+    """Threads trust the table of chunks, which reading in order does without."""
+    if not las.are_points_compressed or las.point_count < _SHARED_POINTS:
+        return False
+    stream.seek(las.offset_to_point_data)
+    end = int.from_bytes(stream.read(8), "little", signed=True)
+    stream.seek(las.offset_to_point_data)
+    with suppress(lazrs.LazrsError):
+        if end > las.offset_to_point_data:
+            table = lazrs.read_chunk_table(stream, lazrs.LazVlr(las.vlrs.get("LasZipVlr")[0].record_data))
+            points, sizes = zip(*table, strict=True)
+            return set(points) == {_CHUNK_POINTS} and stream.tell() + sum(sizes) == end
+    return False
 
 
 def _by_node(file: Location, kind: str, column: Column) -> Iterator[Raw]:

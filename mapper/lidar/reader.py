@@ -56,7 +56,7 @@ class Seen:
 
 
 def read_points(
-    tile: Tile, settings: Settings, heights: Heights, seen: Seen, *, sample: bool = False
+    tile: Tile, settings: Settings, heights: Heights, seen: Seen, *, sample: bool = False, cores: int = 1
 ) -> Iterator[Points]:
     source, file = tile.source, tile.location
     roles = np.zeros(256, np.uint8)
@@ -64,7 +64,7 @@ def read_points(
         roles[code] = 0 if name == "ground_classes" and source.named.delivery.ground == "classify" else _ROLES[name]
     ground = ground_off_zero = 0
     z_range_mm = [math.inf, -math.inf]
-    for raw in decode(file, source.header.kind, tile.column, source.filters, sample=sample):
+    for raw in decode(file, source.header.kind, tile.column, source.filters, sample=sample, cores=cores):
         if not len(records := np.empty(len(raw.records), POINT)):
             continue
         layout = _fields(raw), raw.point_format >= 6, raw.is_standard_time

@@ -67,6 +67,7 @@ def test_a_faulty_kernel_stops_the_first_batch():
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests compile for the GPU that is here")
+@pytest.mark.slow
 def test_the_kernels_compile_for_ampere_and_hopper():
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     script = Path(__file__).with_name("compile_kernels.py")

@@ -1,0 +1,41 @@
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# From the top down, as the architecture's own table lists them.
+PACKAGES = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+
+
+def imported(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (".".join(filter(None, [getattr(node, "module", ""), name.name])) for name in node.names)
+
+
+def level(parts):
+    return PACKAGES.index(parts[0]) if parts[0] in PACKAGES else len(PACKAGES)
+
+
+def test_a_package_imports_only_from_those_below_it():
+    source = ROOT / "mapper"
+    assert sorted(PACKAGES) == sorted(file.parent.name for file in source.glob("*/__init__.py"))
+    upward = [
+        (str(file), name)
+        for file in set(source.rglob("*.py")) - set(source.glob("__*.py"))
+        for name in imported(file)
+        if name.startswith("mapper.") and level(name.split(".")[1:]) < level(file.relative_to(source).parts)
+    ]
+    assert not upward
+
+
+def test_every_link_in_the_docs_leads_to_a_page_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, name)
+            assert not anchor or anchor in anchors(target), (page.name, name, anchor)
