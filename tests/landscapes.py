@@ -177,16 +177,17 @@ class Landscape:
         fit = fit_targets(recipe, {AGB: observed}, measured, grouping, folds, seed=self.seed, cores=1, listener=None)[
             AGB
         ]
+        correlation = fit_correlation(observed, fit.held_out, grouping)
         card = Card(
             kind=kind,
             targets=(AGB,),
             settings=self.stands.finished.product.description.settings,
             footprint_m=CELL_M,
             density_per_m2=None,
-            fit={AGB: {"correlation": fit_correlation(observed, fit.held_out, grouping).model_dump()}},
+            fit={AGB: {"correlation": correlation.model_dump()}},
             sites=sites,
         )
-        return Model(card, {AGB: fit.model})
+        return Model(card, {AGB: fit.model.allowing_for(correlation, grouping, self.seed)})
 
     def _map(self, date, window):
         numbers, cells = self.numbers[date][window.y0 : window.y1, window.x0 : window.x1], self._cells(window)

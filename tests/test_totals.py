@@ -18,7 +18,7 @@ import mapper
 from mapper import InputError
 from mapper.cells.footprints import Layout
 from mapper.grid import Box, Grid
-from mapper.models.correlation import ASSUMED, Correlation, fit_correlation
+from mapper.models.correlation import ASSUMED, Correlation, design_effects, fit_correlation
 from mapper.models.folds import Grouping
 from mapper.products.raster import Raster
 from mapper.products.totals.correlated import CorrelatedSum
@@ -158,6 +158,14 @@ def test_the_correlation_is_recovered_from_near_plots_and_assumed_for_far_ones(t
     # Plots cannot rule out a faint correlation of long range, so without any the fit errs wide.
     assert 0.75 * expected < own < max(1.25 * expected, assumed / 4)
     assert fit_correlation(observed, held_out, Grouping.located(sites, positions_m * 40, 8)) == ASSUMED
+
+
+def test_clustered_plots_count_for_less_and_scattered_ones_in_full():
+    rng, sites = np.random.default_rng(0), np.zeros(80, int)
+    scattered = np.pad(rng.uniform(0, 20_000, (80, 2)), ((0, 0), (0, 1)))
+    # Four plots on one spot share 0.6 of their variance, which makes that of their mean 1 + 3 × 0.6 times as large.
+    for positions_m, expected in ((scattered, 1), (scattered / 100, 1), (scattered[:20].repeat(4, axis=0), 2.8)):
+        assert design_effects(TRUE_CORRELATION, positions_m, sites)[0] == pytest.approx(expected, rel=0.03)
 
 
 def write_sample(path, county, rng, count, bias=1.0, cluster_size=1):

@@ -17,6 +17,7 @@ from mapper.api.screening import Screening, check_biomass_unit
 from mapper.api.training import NetworkFit
 from mapper.engine.workers import core_count
 from mapper.errors import InputError, listing
+from mapper.models.correlation import Correlation
 from mapper.models.folds import Folds, Grouping, check_cv, given_folds, make_folds
 from mapper.models.kinds import NETWORKS, STEPWISE
 from mapper.models.model import Card, Model
@@ -178,7 +179,12 @@ class Study:
             flight_months=own.flight_months,
             **(changes or {}),
         )
-        model = Model(card, {target: fit.model for target, fit in fits.items()}, own.learn_applicability())
+        parts = {target: fit.model for target, fit in fits.items()}
+        for target, values in self.data.values.items() if own.placed else ():
+            used = ~self.folds.set_aside & ~np.isnan(values) & has_canopy(self.data.measured.variables)
+            correlation = Correlation(**card.fit[target]["correlation"])
+            parts[target] = parts[target].allowing_for(correlation, self.grouping[used], self.validation.seed)
+        model = Model(card, parts, own.learn_applicability())
         clear_results(folder)
         model.save(folder, weights)
         evaluation.write(folder, f"Model {kind}", card.fit)

@@ -44,7 +44,7 @@ def fit_correlation(observed: NDArray[np.float64], held_out: NDArray[np.float64]
     # A plot that was measured twice is no pair of neighbours.
     usable = usable[np.unique(plots.places[usable], return_index=True)[1]]
     groups = [g for site in np.unique(sites[usable]) for g in _groups(usable[sites[usable] == site], positions_m)]
-    distances = [np.linalg.norm(positions_m[group, None] - positions_m[group], axis=2) for group in groups]
+    distances = [_distances_m(positions_m[group]) for group in groups]
     pairs = sum(int((between < _NEAR_M).sum() - len(between)) // 2 for between in distances)
     if pairs < _FEWEST_PAIRS:
         return ASSUMED
@@ -70,6 +70,26 @@ def fit_correlation(observed: NDArray[np.float64], held_out: NDArray[np.float64]
         share=round(share, 2),
         source=f"fitted to {pairs:,} pairs of held-out plots within {_NEAR_M} m",
     )
+
+
+def design_effects(
+    correlation: Correlation, positions_m: NDArray[np.float64], sites: NDArray[np.int64]
+) -> dict[int, float]:
+    """By site: the variance of its plots' mean residual, over that of plots spread evenly across the same ground."""
+    effects = {}
+    for site in np.unique(sites).tolist():
+        plots = np.flatnonzero(sites == site)
+        if groups := list(_groups(plots, positions_m)):
+            paired = sum(correlation.at(_distances_m(positions_m[group])).sum() - len(group) for group in groups)
+            # A rectangle with the plots' spread, and the area over which the correlation counts in full.
+            area_m2 = 12 * np.sqrt(np.linalg.eigvalsh(np.cov(positions_m[plots].T))[1:].clip(0).prod())
+            evenly = (len(plots) - 1) / (1 + area_m2 / (2 * np.pi * (correlation.range_m / 3) ** 2))
+            effects[site] = 1 + correlation.share * max(float(paired / len(plots) - evenly), 0)
+    return effects
+
+
+def _distances_m(positions_m: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.linalg.norm(positions_m[:, None] - positions_m, axis=2)
 
 
 def _groups(plots: NDArray[np.int64], positions_m: NDArray[np.float64]) -> Iterator[NDArray[np.int64]]:

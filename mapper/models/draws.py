@@ -6,6 +6,7 @@ and w, which is 1 unless it says otherwise.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import NormalDist
@@ -47,6 +48,18 @@ class Draws:
         highest = max(_HEADROOM * float(observed.max()), 1e-6)
         step = 10.0 ** math.floor(math.log10(highest) - 1)
         return replace(self, ceiling=math.ceil(highest / step) * step)
+
+    def widened(self, design_effects: Mapping[int, float], rng: np.random.Generator) -> "Draws":
+        """The fit takes plots as independent, and so knows a site's level too well if they come in clusters.
+
+        With no site effects, the one design effect is that of all the plots.
+        """
+        intercept, effects = self.intercept.copy(), self.site_effects.copy()
+        for site, factor in design_effects.items():
+            own = effects[site, 0] if len(effects) else intercept
+            variance = np.var(self.intercept + own if len(effects) else own)
+            own += np.sqrt((factor - 1) * variance) * rng.permutation(normal_quantiles(len(own)))
+        return replace(self, intercept=intercept, site_effects=effects)
 
     def predict(
         self,

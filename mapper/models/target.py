@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from mapper.cells.measurements import Measurements
 from mapper.models.arrays import from_arrays, to_arrays
 from mapper.models.calibration import Calibration
+from mapper.models.correlation import Correlation, design_effects
+from mapper.models.folds import Grouping
 from mapper.models.prediction import Prediction
 from mapper.models.regression.forest import Forest
 from mapper.models.regression.posterior import Posterior
@@ -44,6 +46,16 @@ class TargetModel:
             return self.calibration.predict(footprints, estimates, far, sites, (seed, number))
         weights = footprints.weights(len(sites))
         return Prediction.without_uncertainty((weights * np.nan_to_num(estimates).reshape(weights.shape)).sum(axis=1))
+
+    def allowing_for(self, correlation: Correlation, plots: Grouping, seed: int) -> "TargetModel":
+        """Of a regression on these plots. A calibration keeps no site's level, and learns its errors between sites."""
+        if not self.posterior:
+            return self
+        draws = self.posterior.draws
+        effects = design_effects(correlation, plots.positions, plots.sites * (len(draws.site_effects) > 0))
+        return replace(
+            self, posterior=replace(self.posterior, draws=draws.widened(effects, np.random.default_rng(seed)))
+        )
 
     def estimates(self, footprints: Measurements, number: int) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """What a calibration corrects: each footprint's value at no particular site, and whether it is extrapolated."""
