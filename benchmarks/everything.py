@@ -25,6 +25,7 @@ SCRIPTS = {
     "country": ("work",),
     "fitting_speed": ("work", "brms_rscript"),
     "network_speed": ("work", "minkowski_python"),
+    "precision": ("work",),
     "accuracy": ("work",),
     "network_accuracy": ("work",),
     "intervals": (),
