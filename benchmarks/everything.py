@@ -1,6 +1,7 @@
 """Run every benchmark, and write one table and its charts as WORK/results.md."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -98,6 +99,7 @@ def main() -> None:
     data = Path(os.environ.get("MAPPER_DATA", ROOT.parent / "shared/data"))
     environment = {name: value for name, value in os.environ.items() if name != "MAPPER_DATA"}
     environment |= {"PYTHONPATH": str(ROOT / "tests")} | ({"MAPPER_DATA": str(data)} if data.is_dir() else {})
+    compileall.compile_dir(ROOT / "mapper", quiet=1)  # as an installer does
     for script in options.only:
         run(script, options, environment)
     logs = [log for script in SCRIPTS if (log := options.work / f"results/{script}.txt").exists()]

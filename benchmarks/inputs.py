@@ -15,6 +15,9 @@ from results import FLOOR, record
 from scipy.spatial import KDTree
 from throughput import SIDE, count_points, decode, installed_peers, parse_options, prepare
 
+# A model measures a footprint of its plots' size around each small cell, which the peers do not.
+VARIABLES_ALONE = "Cells of 5 m, with no model"
+
 
 def scaled(las: laspy.LasData, factor: float) -> laspy.LasData:
     las.X, las.Y = (np.rint(values * factor) for values in (las.X, las.Y))
@@ -83,26 +86,27 @@ def main() -> None:
         "100 files of 50 m": (recut(work / "tiny", four[:1], 50), []),
         "One file": (recut(work / "one", four, 1000), []),
         "Cells of 5 m": (four, ["--cell=5"]),
+        VARIABLES_ALONE: (four, ["--cell=5"]),
         "Cells of 100 m": (four, ["--cell=100"]),
     }
 
-    def run_mapper(files: list[Path], *more: str) -> Cost:
+    def run_mapper(files: list[Path], *more: str, name: str = "") -> Cost:
         shutil.rmtree(work / "map", ignore_errors=True)
-        return measure([MAPPER, "map", *files, "--model", model, "--cell=20", "-o", work / "map", *more])
+        command = ["metrics"] if name == VARIABLES_ALONE else ["map", "--model", model]
+        return measure([MAPPER, *command, *files, "--cell=20", "-o", work / "map", *more])
 
+    run_mapper(inputs["1,000 points/m²"][0][:2])  # fills numba's cache
     print(
         "| Input | Million points | CPU s | Peak MB | Wall s, all cores | Over the decoder | lidR over mapper | lasR |"
     )
     print("|---" * 8 + "|")
     for name, (files, more) in inputs.items():
-        if options.only and not any(word in name for word in options.only):
-            continue
         if "lasR" in peers and not files[-1].with_suffix(".lax").exists():
             measure([*peers["lasR"], *files, "--index"])
-        usual, own, floor = run_mapper(files, *more), run_mapper(files, *more, "--workers=1"), decode(files)
-        beside = {
-            peer: measure([*peers[peer], *files, *more]).cpu_s if peer in peers else None for peer in ("lidR", "lasR")
-        }
+        usual, own = (run_mapper(files, *more, *workers, name=name) for workers in ([], ["--workers=1"]))
+        floor = decode(files)
+        if name != VARIABLES_ALONE:  # the peers' job is that of the row before
+            beside = {p: measure([*peers[p], *files, *more]).cpu_s if p in peers else None for p in ("lidR", "lasR")}
         record(f"Map: {name.replace('As above', '4 tiles')}", own.cpu_s, "CPU s", beside | {FLOOR: floor.cpu_s})
         figures = [count_points(files) / 1e6, own.cpu_s, own.peak_mb, usual.wall_s, own.cpu_s / floor.cpu_s]
         figures += [cpu_s and cpu_s / own.cpu_s for cpu_s in beside.values()]

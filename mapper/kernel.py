@@ -10,13 +10,15 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # To a signed 64-bit integer: numba makes a float of a variable that is signed here and unsigned there.
 widen = cast(Callable[[object], int], np.int64)
+# Wrappers that nothing calls would take a good part of the time to compile.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
     """Compile on first use and cache on disk. No fast-math: results must not depend on the CPU."""
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
 
 
 def inlined(function: F) -> F:
-    """A helper of kernels that is too hot to pay for a call."""
-    return cast(F, numba.njit(error_model="numpy", forceinline=True)(function))
+    """A helper of kernels that is too hot to pay for a call. Python cannot call it."""
+    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -56,7 +56,7 @@ def change(
 ) -> ChangeSummary:
     """Map the change between two products of `map` on one grid, as a product in the folder `output`.
 
-    docs/change.md describes the options.
+    docs/totals.md describes the options.
     """
     check_run(workers)
     check_range("--residual-correlation", residual_correlation, 0, 1)

@@ -20,7 +20,7 @@ from mapper.cells.delaunay import (
     triangulate,
     weights,
 )
-from mapper.cells.pixels import PixelIndex
+from mapper.cells.pixels import PixelIndex, pixel_of
 from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import GROUND, OVER_JUMP, POINT, Points, Records
 
@@ -28,6 +28,8 @@ NO_HEIGHT = np.iinfo(np.int32).min
 # Points walked together: enough to keep the CPU's pipeline full, few enough to stay in its first cache.
 _WALKERS = 1024
 _STALE_PIXELS = 16
+# A pixel with more points than this spans many triangles, so walks start from this many squares along its side.
+_CROWDED, _SEEDS = 128, 4
 # Kinds of triangle. One is a jump if an edge rises this far, and this many times its length on the map.
 _LOOSE, _COMPACT, _JUMP = 0, 1, 2
 _JUMP_MM, _JUMP_SLOPE = 8000, 3
@@ -51,6 +53,8 @@ def heights_above_ground(index: PixelIndex, batches: Sequence[Points], reach_mm:
     records = index.points.records
     triangles = np.empty(len(records), np.uint32)
     _seed_walks(*mesh, index.starts, index.shape, index.pixel_mm, triangles)
+    if len(crowded := np.flatnonzero(np.diff(index.starts) > _CROWDED)):
+        _refine_seeds(*mesh, records, index.starts, crowded, index.shape[1], index.pixel_mm, triangles)
     _finish_walks(*mesh, records, triangles, np.empty(_WALKERS, np.uint32))
     heights_mm = triangles.view(np.int32)
     _subtract_ground(*mesh, compact, reach_mm, records, triangles, heights_mm)
@@ -134,6 +138,29 @@ def _seed_walks(
         for column in range(columns):
             for point in range(own[column], own[column + 1]):
                 triangles[point] = under[column]
+
+
+@kernel
+def _refine_seeds(
+    vertices: NDArray[np.int32],
+    corners: NDArray[np.uint32],
+    twins: NDArray[np.uint32],
+    records: Records,
+    starts: NDArray[np.uint32],
+    pixels: NDArray[np.int64],
+    columns: int,
+    pixel_mm: int,
+    triangles: NDArray[np.uint32],
+) -> None:
+    under, step_mm = np.empty((_SEEDS, _SEEDS), np.uint32), -(-pixel_mm // _SEEDS)
+    per_mm = 1 / step_mm
+    for pixel in pixels:
+        x0, y0, t = pixel % columns * pixel_mm, pixel // columns * pixel_mm, widen(triangles[starts[pixel]])
+        for row, column in np.ndindex(_SEEDS, _SEEDS):
+            x, y = x0 + column * step_mm + step_mm // 2, y0 + row * step_mm + step_mm // 2
+            under[row, column] = t = locate(vertices, corners, twins, t, x, y)
+        for i in range(starts[pixel], starts[pixel + 1]):
+            triangles[i] = under[pixel_of(records[i].y - y0, per_mm), pixel_of(records[i].x - x0, per_mm)]
 
 
 @kernel

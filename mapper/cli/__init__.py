@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import logging
+import os
 import signal
 import sys
 from typing import cast
@@ -16,6 +17,8 @@ def main() -> None:
     # Loading the libraries makes a million lasting objects, which the collector would search many times, and at exit.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # Each copy of OpenBLAS would keep a thread spinning on every core for a while after it loads.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     from mapper.cli.arguments import spread_lists
     from mapper.cli.commands import app
 

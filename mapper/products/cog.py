@@ -100,7 +100,8 @@ def _write_level(
             blockysize=tile,
             compress="DEFLATE",
             zlevel=1,
-            predictor=3 if layer.dtype.startswith("float") else 2,
+            # The variables repeat values more than they follow their neighbours, so differences only cost time.
+            predictor=1 if layer.bands else 3 if layer.dtype.startswith("float") else 2,
             sparse_ok=sparse,
             bigtiff="YES",
             endianness="LITTLE",
