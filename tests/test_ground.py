@@ -92,6 +92,26 @@ def test_degenerate_ground_gives_the_same_heights_in_any_order_and_window(name):
         np.testing.assert_array_equal(heights(rng.permutation(cloud), window), whole[inside])
 
 
+@pytest.mark.parametrize("gap_m", [0, 5, 7, 15])
+def test_a_plot_has_the_heights_of_the_whole_survey_whatever_the_gap_at_its_edge(gap_m):
+    cloud = forest(gap_m, 130, 130, density=2, ground_share=0.3)
+    x0, y0 = ((cloud[axis].min() // 1000 + 50) * 1000 for axis in "xy")
+    cloud["classification"][np.hypot(cloud["x"] - x0 + 900 * gap_m, cloud["y"] - y0 - 9000) < 1000 * gap_m] = 1
+    window, whole = Box(int(x0), int(y0), int(x0) + 30_000, int(y0) + 30_000), heights(cloud)
+    inside = ((whole[:, :2] >= window[:2]) & (whole[:, :2] < window[2:])).all(axis=1)
+    np.testing.assert_array_equal(heights(cloud, window), whole[inside])
+
+
+def test_heights_in_crowded_pixels_equal_scipy():
+    x, y, z, found = heights(cloud := forest(0, 12, 12, density=400, ground_share=0.1)).T
+    ground = cloud[cloud["classification"] == 2]
+    ground = ground[np.lexsort((ground["z"], ground["y"], ground["x"]))]
+    xy, firsts = np.unique(np.column_stack([ground["x"] - x.min(), ground["y"] - y.min()]), axis=0, return_index=True)
+    expected = z - LinearNDInterpolator(xy, ground["z"][firsts])(x - x.min(), y - y.min())
+    inner = (np.abs(x - x.mean()) < 5000) & (np.abs(y - y.mean()) < 5000)
+    assert np.abs(found - expected)[inner].max() <= 0.501
+
+
 def test_the_lowest_of_coincident_ground_points_counts():
     ground = cloud_of(
         [0, 9000, 0, 0, 9000, 0], [0, 0, 9000, 0, 0, 9000], [500, 100, 300, 100, 900, 100], classification=2

@@ -5,12 +5,14 @@ is what makes a map independent of how its survey was tiled.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mapper.cells.delaunay import (
     FIRST_TRIANGLE,
+    Mesh,
     corners_of,
     exact_sign,
     locate,
@@ -21,6 +23,7 @@ from mapper.cells.delaunay import (
     weights,
 )
 from mapper.cells.pixels import PixelIndex, pixel_of
+from mapper.grid import Box
 from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import GROUND, OVER_JUMP, POINT, Points, Records
 
@@ -41,24 +44,45 @@ def heights_above_ground(index: PixelIndex, batches: Sequence[Points], reach_mm:
     Marks the points over a jump in the ground.
     """
     frame = index.points.box_mm
-    window = frame.pad(reach_mm).shift(-frame.x0, -frame.y0)
-    ground_mm = np.empty((sum(map(len, batches)), 3), np.int32)
-    count = 0
-    for batch in batches:
-        count += _copy_ground(batch.records, batch.offset_in(frame), tuple(window), ground_mm[count:])
-    mesh = triangulate(ground_mm[:count])
-    del ground_mm
-    compact = np.full(len(mesh.corners), _LOOSE, np.uint8)
+    ground_mm = _ground_near(batches, frame, reach_mm)
+    located = None
+    # Most of the ground around a plot is halo. Triangles that are compact by a shorter reach are final without it.
+    if 2 * frame.pad(short_mm := reach_mm // 3).area < frame.pad(reach_mm).area:
+        near_mm = _ground_near(batches, frame, short_mm)
+        located = _locate_points(index, near_mm, short_mm) if 2 * len(near_mm) < len(ground_mm) else None
+    if not (located and located.compact[located.triangles].all()):
+        located = _locate_points(index, ground_mm, reach_mm)
+    mesh, compact, triangles = located
+    heights_mm = triangles.view(np.int32)
+    _subtract_ground(*mesh, compact, reach_mm, index.points.records, triangles, heights_mm)
+    return heights_mm
+
+
+class _Located(NamedTuple):
+    mesh: Mesh
+    compact: NDArray[np.uint8]
+    """The kind of each triangle."""
+    triangles: NDArray[np.uint32]
+    """The one under each point."""
+
+
+def _locate_points(index: PixelIndex, ground_mm: NDArray[np.int32], reach_mm: int) -> _Located:
+    mesh, records = triangulate(ground_mm), index.points.records
+    compact, triangles = np.full(len(mesh.corners), _LOOSE, np.uint8), np.empty(len(records), np.uint32)
     _mark_compact(mesh.vertices, mesh.corners, reach_mm, compact)
-    records = index.points.records
-    triangles = np.empty(len(records), np.uint32)
     _seed_walks(*mesh, index.starts, index.shape, index.pixel_mm, triangles)
     if len(crowded := np.flatnonzero(np.diff(index.starts) > _CROWDED)):
         _refine_seeds(*mesh, records, index.starts, crowded, index.shape[1], index.pixel_mm, triangles)
     _finish_walks(*mesh, records, triangles, np.empty(_WALKERS, np.uint32))
-    heights_mm = triangles.view(np.int32)
-    _subtract_ground(*mesh, compact, reach_mm, records, triangles, heights_mm)
-    return heights_mm
+    return _Located(mesh, compact, triangles)
+
+
+def _ground_near(batches: Sequence[Points], frame: Box, reach_mm: int) -> NDArray[np.int32]:
+    window = frame.pad(reach_mm).shift(-frame.x0, -frame.y0)
+    ground_mm, count = np.empty((sum(map(len, batches)), 3), np.int32), 0
+    for batch in batches:
+        count += _copy_ground(batch.records, batch.offset_in(frame), tuple(window), ground_mm[count:])
+    return ground_mm[:count]
 
 
 @kernel

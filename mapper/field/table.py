@@ -101,6 +101,7 @@ class Table:
     """What a message calls each row, such as "line 2"."""
     reading: Reading
     commas_separate: bool = False
+    _parsed: dict[str, NDArray[np.float64]] = field(default_factory=dict, init=False, compare=False)
 
     def position(self, name: str) -> int | None:
         for heading in self.reading.headings(name):
@@ -148,6 +149,11 @@ class Table:
         """NaN where the value, or the whole column, is missing."""
         if not self.has(name):
             return np.full(len(self.rows), np.nan)
+        if name not in self._parsed:
+            self._parsed[name] = self._parse(name)
+        return self._parsed[name].copy()
+
+    def _parse(self, name: str) -> NDArray[np.float64]:
         texts = [text.replace("−", "-") if "−" in text else text for text in self.values(name)]
         # A long list repeats few values, so each is read once, at its first row.
         first_rows = {text: row for row, text in reversed(list(enumerate(texts))) if not isinstance(text, Typed)}
