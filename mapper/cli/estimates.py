@@ -35,10 +35,10 @@ def show_estimates(rows: Sequence[Row]) -> None:
         land = f"{zone['area_ha']:,.1f} ha, {zone['land']}; {zone['unmapped_share']:.1%} unmapped"
         print(f"  {name}: {land}, {zone['flagged_share']:.1%} flagged; with 90% intervals")
     for row in rows:
-        total = "" if row["total"] is None else f", total {_estimate(row, 'total', ',.0f')} {row['total_unit']}"
-        print(f"    {row['layer']}: mean {_estimate(row, 'mean', ',.1f')}{total}".rstrip())
+        total = "" if row["total"] is None else f", total {_estimate(row, 'total', 'z,.0f')} {row['total_unit']}"
+        print(f"    {row['layer']}: mean {_estimate(row, 'mean', 'z,.1f')}{total}".rstrip())
         if row.get("assisted_total") is not None:
-            print(f"      model-assisted, on {row['plots']:,} plots: total {_estimate(row, 'assisted_total', ',.0f')}")
+            print(f"      model-assisted, on {row['plots']:,} plots: total {_estimate(row, 'assisted_total', 'z,.0f')}")
     for warning in dict.fromkeys(row["warning"] for row in rows if row["warning"]):
         print(f"    WARNING: {warning}")
 
@@ -53,8 +53,8 @@ def show_totals(rows: Sequence[Row], output: str | None) -> None:
         doubtful = sum(any(row["warning"] for row in own) for own in rest)
         print(f"  The table has {len(rest):,} more, {doubtful:,} with warnings")
     correlations = "{correlated_fraction:.0%} of the residual variance correlates over {correlation_range_m:,g} m"
-    for text in dict.fromkeys(f"{correlations.format_map(row)} ({row['correlation_source']})" for row in zones[0]):
-        print(f"  {text}")
+    for text, alike in groupby(zones[0], f"{correlations} ({{correlation_source}})".format_map):
+        print(f"  {next(alike)['layer']}: {text}")
 
 
 def show_change(summary: ChangeSummary) -> None:

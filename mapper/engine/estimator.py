@@ -89,7 +89,9 @@ class Estimator:
 
     def count_sites(self, cells: NDArray[np.int64], grid: Grid) -> Counter[str]:
         sites, given = self._sites(cells, grid)
-        kinds = np.select([given > 0, (sites >= 0) & self.model.has_site_effects], [0, 1], 2)
+        # The one site of a model holds everywhere.
+        is_own = (sites >= 0) & (self.model.has_site_effects or not self.sites.spacing_m)
+        kinds = np.select([given > 0, is_own], [0, 1], 2)
         return Counter(dict(zip(SITE_KINDS, np.bincount(kinds, minlength=3).tolist(), strict=True)))
 
     def finish(self, blocks: Values, chunk: Box, product: Product) -> None:
