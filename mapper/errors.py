@@ -16,6 +16,10 @@ class IncompleteError(RuntimeError):
     """The run stopped before the product was whole. The same command resumes it."""
 
 
+def cannot_read(file: object, error: OSError) -> str:
+    return f"Cannot read {file}: {error.strerror or error}. Check its path and access to it."
+
+
 def listing(names: Iterable[object], most: int = 5) -> str:
     """Join names for a message, shortening a long list.
 

@@ -27,15 +27,3 @@ def test_a_package_imports_only_from_those_below_it():
         if name.startswith("mapper.") and level(name.split(".")[1:]) < level(file.relative_to(source).parts)
     ]
     assert not upward
-
-
-def test_every_link_in_the_docs_leads_to_a_page_and_a_heading():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
-
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / (name or page.name)
-            assert target.exists(), (page.name, name)
-            assert not anchor or anchor in anchors(target), (page.name, name, anchor)

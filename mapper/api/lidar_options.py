@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mapper.errors import InputError, listing
+from mapper.errors import InputError, cannot_read, listing
 from mapper.field.dates import parse_year, read_years
 from mapper.field.formats import read_table
 from mapper.field.table import Reading
@@ -56,7 +56,7 @@ class LidarOptions:
                 raise InputError(f"{file} is too large for a list of at most {MOST_FILES:,} paths.")
             lines = [line.strip().strip("\"'") for line in file.read_bytes().decode("utf-8-sig").splitlines()]
         except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+            raise InputError(cannot_read(file, error)) from error
         except UnicodeDecodeError as error:
             raise InputError(f"{file} is not text in UTF-8. Save it as that.") from error
         paths = [line for line in lines if line and not line.startswith("#")]

@@ -15,7 +15,7 @@ from typing import Any
 
 import shapely
 
-from mapper.errors import InputError, choices, listing
+from mapper.errors import InputError, cannot_read, choices, listing
 from mapper.field.table import Reading, Table, Typed, key, unescaped
 from mapper.storage import Location, PathLike
 
@@ -63,7 +63,7 @@ def read_table(source: PathLike, wanted: Sequence[str], reading: Reading) -> Tab
             return _best_table(file, named, wanted, reading, is_text=False)
         return _best_table(file, _delimited(file), wanted, reading, is_text=True)
     except OSError as error:
-        raise InputError(f"Cannot open {file}: {error.strerror or error}. Check the path.") from error
+        raise InputError(cannot_read(file, error)) from error
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{file} is not CSV text in UTF-8. Save it as 'CSV UTF-8'.") from error
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from mapper.errors import InputError
+from mapper.errors import InputError, cannot_read
 from mapper.storage import Location
 
 
@@ -26,6 +26,6 @@ def naming_faults(file: Location) -> Iterator[None]:
     except (InputError, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except (FileNotFoundError, PermissionError, ConnectionError) as error:
-        raise UnreadableError(f"Cannot read {file}: {error.strerror}. Check its path and access to it.") from error
+        raise UnreadableError(cannot_read(file, error)) from error
     except BaseException as error:  # a panic in lazrs is not an Exception
         raise damaged(file, str(error) or type(error).__name__) from error

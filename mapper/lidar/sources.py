@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
-from mapper.errors import InputError
+from mapper.errors import InputError, cannot_read
 from mapper.lidar.delivery import Delivery
 from mapper.storage import BULK_REQUESTS, Location
 
@@ -51,7 +51,7 @@ def find(named: Named) -> list[Found]:
     except FileNotFoundError:
         pass
     except OSError as error:
-        raise InputError(f"Cannot read {place}: {error.strerror}. Check its path and access to it.") from error
+        raise InputError(cannot_read(place, error)) from error
     if info and (info["type"] == "directory" or (place.is_web and info.get("mimetype") == "text/html")):
         files = list(_walk(place.resolve(), set()))
     elif not info and glob.has_magic(str(place)) and not (place.is_local and place.exists()):
@@ -106,6 +106,6 @@ def _virtual_cloud(file: Location) -> list[Location]:
         assets = [item["assets"] for item in file.read_json()["features"]]
         return [file.beside((asset.get("data") or next(iter(asset.values())))["href"]) for asset in assets]
     except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Check its path and access to it.") from error
+        raise InputError(cannot_read(file, error)) from error
     except (ValueError, KeyError, TypeError, AttributeError, StopIteration) as error:
         raise InputError(f"{file} is not a Virtual Point Cloud: it must list features that have assets.") from error

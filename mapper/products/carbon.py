@@ -27,7 +27,7 @@ POOLS = {
 
 
 class Factors(BaseModel):
-    """docs/carbon.md explains each."""
+    """docs/totals.md explains each."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

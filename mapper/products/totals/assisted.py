@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from mapper.grid import Box
+from mapper.products.layers import SUMMARIES
 from mapper.products.stored import Product
 from mapper.products.totals.rows import Row
 from mapper.products.totals.sums import Weightings, ZoneSums
@@ -22,7 +23,6 @@ from mapper.quality import Quality
 
 # With fewer, a table would come close to giving away the plots' values, and its variance would mean little.
 FEWEST_CLUSTERS = 5
-_ENDS = ("", "_sd", "_q05", "_q95")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Sample:
             names, clusters = np.unique(self.clusters[plots], return_inverse=True)
             count, strata = len(names), self.strata[plots]
             for conversion in conversions:
-                means: list[float | None] = [None] * len(_ENDS)
+                means: list[float | None] = [None] * len(SUMMARIES)
                 if count >= FEWEST_CLUSTERS and area_ha:
                     weights = self.weights[plots] / self.weights[plots].sum()
                     own = conversion.factors[strata] * residuals[plots]
@@ -90,7 +90,7 @@ class Sample:
                     reach = float(stdtrit(count - 1, 0.95)) * sd
                     means = [mean, sd, mean - reach, mean + reach]
                 row: Row = {"plots": len(plots), "assisted_mean": means[0], "assisted_mean_sd": means[1]}
-                for end, value in zip(_ENDS, means, strict=True):
+                for end, value in zip(SUMMARIES, means, strict=True):
                     row[f"assisted_total{end}"] = (
                         float(value * area_ha) if value is not None and target.endswith("_ha") else None
                     )

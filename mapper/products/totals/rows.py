@@ -13,14 +13,13 @@ from mapper.models.draws import normal_quantiles
 from mapper.models.prediction import STORED_DRAWS
 from mapper.products.carbon import Conversion
 from mapper.products.description import Description
-from mapper.products.layers import target_layer
+from mapper.products.layers import SUMMARIES, target_layer
 from mapper.products.totals.sums import FLAGS, TargetSums, Weightings, ZoneSums
 from mapper.quality import WORRYING_SHARE
 
 Row = dict[str, Any]
 """What is not known is None. docs/totals.md explains the columns."""
 ERRORS = ("model", "residual", "correlated", "factor", "offset")
-_ENDS = ("", "_sd", "_q05", "_q95")
 _RESIDUALS_A_DRAW = 10
 _DOUBTS = {
     "extrapolated": "is unlike the model's plots, so the model may not suit this forest",
@@ -43,14 +42,14 @@ def zone_rows(
     for target, (conversions, _, numbers) in weightings.items():
         correlation, is_amount = correlations[target], target.endswith("_ha")
         for conversion, weighting in zip(conversions, numbers, strict=True):
-            totals, variances = [math.nan] * len(_ENDS), np.full(len(ERRORS), np.nan)
+            totals, variances = [math.nan] * len(SUMMARIES), np.full(len(ERRORS), np.nan)
             if target in sums.targets:
                 totals, variances = _estimate(sums.targets[target], conversion, weighting)
                 totals[2] = totals[2] if description.change else float(np.maximum(totals[2], 0))
             row = {"zone": sums.zone.name, "layer": description.layer(conversion.name), "area_ha": mapped_ha}
-            means = {f"mean{end}": total / (mapped_ha or 1) for end, total in zip(_ENDS, totals, strict=True)}
+            means = {f"mean{end}": total / (mapped_ha or 1) for end, total in zip(SUMMARIES, totals, strict=True)}
             row["mean"] = means.pop("mean")
-            row |= {f"total{end}": total if is_amount else None for end, total in zip(_ENDS, totals, strict=True)}
+            row |= {f"total{end}": total if is_amount else None for end, total in zip(SUMMARIES, totals, strict=True)}
             row |= {"total_unit": target_layer(target).units.removesuffix("ha-1").strip() if is_amount else ""}
             row |= means | {"land": description.land, "zone_area_ha": zone_ha} | shares
             row |= {
