@@ -25,7 +25,7 @@ def trials(stands: Stands, kind: str, seed: int) -> list:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--landscapes", type=int, default=200)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--model", default="hbm")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options, held = parser.parse_args(), defaultdict(list)

@@ -2,6 +2,8 @@ import ast
 import re
 from pathlib import Path
 
+from mapper.kernel import kernel
+
 ROOT = Path(__file__).parents[1]
 # From the top down, as the architecture's own table lists them.
 PACKAGES = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
@@ -27,3 +29,7 @@ def test_a_package_imports_only_from_those_below_it():
         if name.startswith("mapper.") and level(name.split(".")[1:]) < level(file.relative_to(source).parts)
     ]
     assert not upward
+
+
+def test_a_kernel_runs_where_it_cannot_be_cached():
+    assert kernel(eval("lambda x: 2 * x"))(21) == 42

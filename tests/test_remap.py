@@ -6,6 +6,7 @@ import shapely
 import xarray as xr
 from clouds import X0, Y0, forest, moved, open_product, within, write_las
 from landscapes import write_polygons
+from servers import object_store
 
 import mapper
 from mapper import InputError
@@ -45,6 +46,18 @@ def test_stored_variables_give_the_map_that_the_points_do(cell, lidar, model, tm
     assert direct.totals.flagged_cells["sparse"]
     assert float(open_product(tmp_path / "direct").dry_share.min()) < 1
     assert (tmp_path / "again/cog/metrics.tif").read_bytes() == (tmp_path / "direct/cog/metrics.tif").read_bytes()
+
+
+def test_remapping_change_and_totals_work_on_s3_alone(lidar, model, tmp_path, monkeypatch):
+    def totals(root):
+        mapper.map(lidar, model=model, output=f"{root}/first")
+        mapper.map(f"{root}/first", model=model, site="site_1", output=f"{root}/second")
+        mapper.change(f"{root}/first", f"{root}/second", output=f"{root}/change")
+        return [mapper.totals(f"{root}/{name}", output=f"{root}/{name}.csv") for name in ("second", "change")]
+
+    with object_store(tmp_path / "server", monkeypatch) as s3:
+        assert totals("s3://lidar/a") == totals(tmp_path / "a")
+        assert s3.cat("lidar/a/change.csv") == (tmp_path / "a/change.csv").read_bytes()
 
 
 def test_an_earlier_map_takes_a_new_model_with_a_mask_and_bounds(lidar, model, forest_model, tmp_path):

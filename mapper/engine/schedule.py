@@ -98,7 +98,7 @@ class Round:
         cost, worker_bytes = (_NETWORK_COST, _NETWORK_WORKER_BYTES) if is_heavy else (1, WORKER_BYTES)
         count = worker_count(cluster.requested_workers, points * cost, parallel, worker_bytes)
         if needs.device == "cuda" and count > 1 and not cluster.is_given and not find_spec("dask_cuda"):
-            _log.warning("One core feeds one GPU, since dask-cuda is missing. Install mapper's extra cuda12 or cuda13.")
+            _log.warning("One core feeds one GPU. For more, run: pip install 'biomass-mapper[cuda13]', or [cuda12].")
             count = 1
         workers = cluster.enlist(count, needs)
         # With fewer files than cores, the network takes those that are left over.

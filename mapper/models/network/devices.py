@@ -11,9 +11,7 @@ _log = logging.getLogger(__name__)
 
 def require_torch() -> None:
     if not (find_spec("torch") and find_spec("safetensors")):
-        raise InputError(
-            "Networks need torch and safetensors. In mapper's source folder, run: pip install '.[network]'"
-        )
+        raise InputError("Networks need torch and safetensors. Run: pip install 'biomass-mapper[network]'")
 
 
 def check_device(wanted: str, *, for_network: bool) -> str:
