@@ -1,7 +1,7 @@
 """Dataclasses of arrays and numbers, to and from the named arrays that a model stores."""
 
 from collections.abc import Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar, get_type_hints
 
 import numpy as np
@@ -13,7 +13,8 @@ T = TypeVar("T")
 def to_arrays(value: object, name: str) -> dict[str, NDArray[Any]]:
     if not is_dataclass(value):
         return {name: np.asarray(value)}
-    return {key: a for field, part in vars(value).items() for key, a in to_arrays(part, f"{name}.{field}").items()}
+    parts = (to_arrays(getattr(value, field.name), f"{name}.{field.name}") for field in fields(value))
+    return {key: array for part in parts for key, array in part.items()}
 
 
 def from_arrays(kind: type[T], arrays: Mapping[str, NDArray[Any]], name: str) -> T:
