@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# Processes share the cores, so their libraries get one thread each.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
 PROGRAMS := build/programs
 export PATH := $(PATH):$(abspath $(PROGRAMS))/bin
 
@@ -17,10 +20,10 @@ $(PROGRAMS):
 	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge libpdal-core seaweedfs
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

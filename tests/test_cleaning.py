@@ -159,10 +159,9 @@ def test_water_void_and_open_land_differ(model, network, tmp_path):
         mapper.map(files, model=fitted, output=tmp_path / name)
         product = open_product(tmp_path / name).sel(x=[X0 + 210, X0 + 130, X0 + 10], y=Y0 + 10)
         np.testing.assert_array_equal(product.agb_mg_ha, [0, np.nan, 0])
-        assert (
-            product.quality.values & ~np.uint16(Quality.SPARSE | Quality.PARTIAL_COVERAGE | Quality.NEW_SITE)
-        ).tolist() == [64, 1, 0]
-        assert product.quality[0] == Quality.WATER
+        flags = product.quality.values & ~np.uint16(Quality.NEW_SITE)
+        assert (flags & ~np.uint16(Quality.SPARSE | Quality.PARTIAL_COVERAGE)).tolist() == [64, 1, 0]
+        assert flags[0] == Quality.WATER
 
 
 def test_thinning_keeps_whole_pulses_even_slanted_ones(tmp_path):

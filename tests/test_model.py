@@ -12,6 +12,7 @@ import mapper
 from mapper import ConvergenceError, InputError
 from mapper.cells.measurements import Measurements
 from mapper.cells.variables import COLUMN, NAMES
+from mapper.models.draws import _thinned
 from mapper.models.folds import Grouping
 from mapper.models.model import Model
 from mapper.models.regression import sampler
@@ -103,6 +104,18 @@ def test_summaries_equal_brute_force_sampling(fitted):
     # A 5% quantile of 1,000 plain draws has a standard error of 0.067 deviations; stratified ones must beat that.
     assert np.sqrt(np.mean(errors**2)) < 0.055
     assert np.abs(errors).max() < 0.15
+
+
+def test_the_stored_draws_have_the_covariance_of_all_and_the_same_coefficients_at_every_site():
+    rng = np.random.default_rng(0)
+    shared = rng.normal(size=(40, 40)) @ rng.normal(1, 1, (40, 1000))
+    shared[7] = 0
+    draws = [np.vstack([shared, rng.normal(size=1000) - shared[site]]).astype("f4") for site in (0, 1)]
+    first, second = map(_thinned, draws)
+    np.testing.assert_allclose(first[:40], second[:40], atol=1e-5)
+    np.testing.assert_allclose(first.mean(axis=1), draws[0].mean(axis=1), atol=1e-4)
+    np.testing.assert_allclose(np.cov(first, bias=True), np.cov(draws[0], bias=True), atol=1e-3)
+    assert np.corrcoef(first[0], shared[0, :100])[0, 1] > 0.999
 
 
 def test_new_sites_share_an_effect_within_a_group_only(fitted):

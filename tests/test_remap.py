@@ -48,6 +48,7 @@ def test_stored_variables_give_the_map_that_the_points_do(cell, lidar, model, tm
     assert (tmp_path / "again/cog/metrics.tif").read_bytes() == (tmp_path / "direct/cog/metrics.tif").read_bytes()
 
 
+@pytest.mark.slow
 def test_remapping_change_and_totals_work_on_s3_alone(lidar, model, tmp_path, monkeypatch):
     def totals(root):
         mapper.map(lidar, model=model, output=f"{root}/first")

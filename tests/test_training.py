@@ -139,6 +139,7 @@ def test_interrupted_training_resumes_to_the_same_model(fit, stage, done, tmp_pa
         assert (tmp_path / "model" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_done_again(fit, tmp_path, caplog):
     fit("whole")
     with pytest.raises(KeyboardInterrupt):
@@ -150,6 +151,7 @@ def test_a_damaged_checkpoint_is_done_again(fit, tmp_path, caplog):
     assert len({(tmp_path / name / "weights.safetensors").read_bytes() for name in ("model", "whole")}) == 1
 
 
+@pytest.mark.slow
 def test_a_loss_that_turns_nan_stops_and_keeps_the_last_good_checkpoint(fit, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(progress=stop_at("Training", 2))
@@ -181,6 +183,7 @@ def test_an_uncalibrated_network_maps_with_site_polygons(fit, survey, tmp_path):
     assert totals.site_cells["given"] > 0
 
 
+@pytest.mark.slow
 def test_fine_tuning_does_not_score_what_the_first_model_had_seen(fit, network, caplog):
     summary = fit(init=network, cv=2, target=["agb_mg_ha", "stems_ha"])
     assert "40 plots were learnt by" in caplog.text

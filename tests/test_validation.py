@@ -178,6 +178,7 @@ def test_a_model_that_cannot_be_fitted_does_not_cost_the_others(tmp_path):
     assert [row["model"] for row in read(tmp_path / "out/comparison.csv")] == ["mlr"]
 
 
+@pytest.mark.slow
 def test_a_network_is_compared_by_its_median_over_seeds_on_a_split(survey, tmp_path):
     rows = read(survey / "plots.csv")
     columns = {name: [row[name] for row in rows] for name in rows[0]} | {"role": ["train"] * 60 + ["val", "test"] * 30}

@@ -109,17 +109,19 @@ class Draws:
 
     def _coefficients(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
         """The intercept's and the predictors', (1 + predictors, STORED_DRAWS)."""
-        coefficients = self._shared.copy()
-        coefficients[np.r_[0, 1 + self.varying]] += self._site_effects(site, seed)
+        known = site if 0 <= site < len(self.site_effects) else None
+        if known not in self._thinned:
+            effects = np.zeros_like(self.site_root[0]) if known is None else self.site_effects[known]
+            self._thinned[known] = _thinned(np.vstack([self.intercept, self.coefficients, effects]))
+        coefficients, effects = np.split(self._thinned[known].copy(), [1 + len(self.coefficients)])
+        coefficients[np.r_[0, 1 + self.varying]] += self._new_effects(site, seed) if known is None else effects
         return coefficients
 
     @cached_property
-    def _shared(self) -> NDArray[np.float32]:
-        return _thinned(np.vstack([self.intercept, self.coefficients]))
+    def _thinned(self) -> dict[int | None, NDArray[np.float32]]:
+        return {}
 
-    def _site_effects(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
-        if 0 <= site < len(self.site_effects):
-            return _thinned(self.site_effects[site])
+    def _new_effects(self, site: int, seed: tuple[int, ...]) -> NDArray[np.float32]:
         rng = np.random.default_rng([*seed, -site] if site < 0 else [*seed, 0, site])
         unit = rng.permuted(np.tile(normal_quantiles(STORED_DRAWS), (len(self.site_root), 1)), axis=1)
         effects = np.einsum("ijd,jd->id", self.site_root[..., :STORED_DRAWS], unit)
@@ -130,9 +132,16 @@ class Draws:
 
 
 def _thinned(draws: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The first of each row, moved so that they have the mean of all."""
-    first = draws[:, :STORED_DRAWS]
-    return first + (draws.mean(axis=1) - first.mean(axis=1))[:, None]
+    """The first of each row, moved so that they have the means of all and, if the rows are few enough, the covariance.
+
+    A row depends only on those above it, so the coefficients come out the same beside any site's effects.
+    """
+    if len(draws) >= STORED_DRAWS:
+        return draws[:, :STORED_DRAWS] + (draws.mean(axis=1) - draws[:, :STORED_DRAWS].mean(axis=1))[:, None]
+    columns = np.insert(draws.T.astype(np.float64), 0, 1, axis=1)
+    (axes, own), wanted = np.linalg.qr(columns[:STORED_DRAWS]), np.linalg.qr(columns).R
+    signs = np.where(own.diagonal() * wanted.diagonal() < 0, -1, 1)
+    return ((axes * signs) @ wanted[:, 1:] * math.sqrt(STORED_DRAWS / len(columns))).T.astype(np.float32, order="C")
 
 
 @cache
