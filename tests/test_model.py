@@ -189,6 +189,7 @@ def test_each_diagnostic_can_fail_a_fit(worst):
     assert not sampler.Convergence(*worst, attempts=1).passed
 
 
+@pytest.mark.slow
 def test_on_a_simulated_forest_intervals_are_calibrated_and_the_map_is_unbiased(tmp_path):
     """The default simulation, with 600 more plots than the model sees."""
     mapper.simulate(tmp_path, plots=840)

@@ -195,6 +195,7 @@ def test_a_table_with_zeros_constant_columns_and_one_site_fits_and_predicts(kind
 
 
 @pytest.mark.parametrize("name", ["bamboo-method", "bamboo-variables"])
+@pytest.mark.slow
 def test_the_ready_files_fit_and_compare(name, survey, cli, tmp_path):
     config = Path(__file__).parents[1] / "configs" / f"{name}.toml"
     common = [survey / "plots.csv", "--lidar", survey / "tiles", "--config", config, "--cv", 2]
