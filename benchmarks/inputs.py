@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -62,6 +63,14 @@ def recut(folder: Path, tiles: list[Path], side_m: int) -> list[Path]:
     return sorted(layouts.made(folder, make).glob("*.laz"))
 
 
+def peer_cpu_s(command: list[str] | None, arguments: list) -> float | None:
+    try:
+        return measure([*command, *arguments]).cpu_s if command else None
+    except RuntimeError as error:
+        print(f"A peer failed, and is missing from one row: {error}", file=sys.stderr)
+        return None
+
+
 def evict(files: list[Path]) -> None:
     """From the page cache."""
     for file in files:
@@ -101,12 +110,14 @@ def main() -> None:
     )
     print("|---" * 8 + "|")
     for name, (files, more) in inputs.items():
+        if not any(word in name for word in options.only):
+            continue
         if "lasR" in peers and not files[-1].with_suffix(".lax").exists():
             measure([*peers["lasR"], *files, "--index"])
         usual, own = (run_mapper(files, *more, *workers, name=name) for workers in ([], ["--workers=1"]))
         floor = decode(files)
         if name != VARIABLES_ALONE:  # the peers' job is that of the row before
-            beside = {p: measure([*peers[p], *files, *more]).cpu_s if p in peers else None for p in ("lidR", "lasR")}
+            beside = {peer: peer_cpu_s(peers.get(peer), [*files, *more]) for peer in ("lidR", "lasR")}
         record(f"Map: {name.replace('As above', '4 tiles')}", own.cpu_s, "CPU s", beside | {FLOOR: floor.cpu_s})
         figures = [count_points(files) / 1e6, own.cpu_s, own.peak_mb, usual.wall_s, own.cpu_s / floor.cpu_s]
         figures += [cpu_s and cpu_s / own.cpu_s for cpu_s in beside.values()]

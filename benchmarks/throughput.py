@@ -34,6 +34,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--lasr-python", default=sys.executable, help="command of a Python that has pylasr")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--large", action="store_true", help="also map 600 million points (3 GB of tiles)")
+    parser.add_argument("--only", nargs="+", default=[""], help="for inputs.py: words in the names of its inputs")
     return parser.parse_args()
 
 

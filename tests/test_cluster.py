@@ -88,8 +88,8 @@ def test_an_error_with_a_very_deep_traceback_reaches_the_client():
 def test_a_file_that_keeps_killing_workers_fails_alone(tiles, whole, group, tmp_path):
     poison = (
         "import os, mapper.engine.tasks as t\n"
-        "t.read_points = lambda tile, *a, read=t.read_points: "
-        f"os._exit(1) if tile.location.name == {tiles[3].name!r} else read(tile, *a)"
+        "t.read_points = lambda tile, *a, read=t.read_points, **k: "
+        f"os._exit(1) if tile.location.name == {tiles[3].name!r} else read(tile, *a, **k)"
     )
     group.scheduler()
     group.worker("--preload", poison)
