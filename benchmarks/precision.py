@@ -17,9 +17,11 @@ from results import record
 from threadpoolctl import threadpool_limits
 
 import mapper
+from mapper.kernel import kernel
 from mapper.models.network import runner
 from mapper.models.network.designs import DESIGNS
 from mapper.models.network.kernels.cpu import CpuKernels
+from mapper.models.network.kernels.lanes import LANES, load, store
 
 ROUNDINGS = {
     "float32": lambda x, dimensions: x,
@@ -66,12 +68,32 @@ def best_gflop_s(multiply: Callable, dtype: torch.dtype) -> float:
     return 2 * len(a) ** 3 / min(times_s) / 1e9
 
 
+@kernel
+def multiply_and_add(values: np.ndarray, steps: int) -> None:
+    """In registers alone."""
+    a, b, c = load(values, 0), load(values, LANES), load(values, 2 * LANES)
+    d, e, f, w = load(values, 3 * LANES), load(values, 4 * LANES), load(values, 5 * LANES), load(values, 6 * LANES)
+    for _ in range(steps):
+        a, b, c, d, e, f = a + a * w, b + b * w, c + c * w, d + d * w, e + e * w, f + f * w
+    store(values, 0, a + b + c + d + e + f)
+
+
+def peak_gflop_s(steps: int = 10**8) -> float:
+    values, times_s = np.zeros(7 * LANES, np.float32), []
+    for _ in range(4):
+        started = time.process_time()
+        multiply_and_add(values, steps)
+        times_s.append(time.process_time() - started)
+    return 2 * 6 * LANES * steps / min(times_s) / 1e9
+
+
 def limits(work: Path, patch_m: np.ndarray) -> None:
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        limit = max(best_gflop_s(m, torch.float32) for m in (torch.mm, lambda a, b: a.numpy() @ b.numpy()))
+        dense = max(best_gflop_s(m, torch.float32) for m in (torch.mm, lambda a, b: a.numpy() @ b.numpy()))
+    print(f"The float32 limit: {(limit := peak_gflop_s()):.0f} GFLOP/s")
     others = best_gflop_s(torch.mm, torch.bfloat16), best_gflop_s(torch._int_mm, torch.int8)
-    print(f"Dense products, G operations/s: float32 {limit:.0f}, bfloat16 {others[0]:.0f}, int8 {others[1]:.0f}")
+    print(f"Dense products, G operations/s: float32 {dense:.0f}, bfloat16 {others[0]:.0f}, int8 {others[1]:.0f}")
     centres_m = np.random.default_rng(0).uniform(
         patch_m[:, :2].min(axis=0) + 15, patch_m[:, :2].max(axis=0) - 15, (32, 2)
     )
