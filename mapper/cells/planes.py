@@ -19,13 +19,13 @@ def add_point(s: Sums, x: float, y: float, z: float, weight: float) -> Sums:
 
 
 @inlined
-def fit_plane(s: Sums, stiffness_mm2: float) -> tuple[float, float, float, float]:
+def fit_plane(s: Sums, stiffness: float) -> tuple[float, float, float, float]:
     """z at the origin, the slopes along x and y, and the root mean square residual.
 
-    `stiffness_mm2` is added to the variances of x and y, so that points in a line give a level plane across it.
+    `stiffness` is added to the variances of x and y, so that points in a line give a level plane across it.
     """
     x, y, z = s[1] / s[0], s[2] / s[0], s[3] / s[0]
-    xx, xy, yy = s[4] / s[0] - x * x + stiffness_mm2, s[5] / s[0] - x * y, s[6] / s[0] - y * y + stiffness_mm2
+    xx, xy, yy = s[4] / s[0] - x * x + stiffness, s[5] / s[0] - x * y, s[6] / s[0] - y * y + stiffness
     xz, yz, zz = s[7] / s[0] - x * z, s[8] / s[0] - y * z, s[9] / s[0] - z * z
     determinant = xx * yy - xy * xy
     east, north = (xz * yy - yz * xy) / determinant, (yz * xx - xz * xy) / determinant

@@ -6,10 +6,11 @@ It tells bare slopes from forest without a ground class, and is too rough to ser
 import numpy as np
 from numpy.typing import NDArray
 
+from mapper.cells.planes import NO_SUMS, add_point, fit_plane
 from mapper.kernel import inlined, kernel
 
 _COLUMN_M = 3.0
-_PLANE_ROUNDS = 12
+_PLANE_ROUNDS, _STIFFNESS_M2 = 12, 0.01
 # A lowest return this far above the plane has half the weight of one on it.
 _HALF_WEIGHT_M = 0.5
 # Lowest returns that stay higher than this above the plane are taken for crowns that hide the ground.
@@ -50,18 +51,11 @@ def _plane_under(xyz_m: NDArray[np.float64]) -> tuple[float, float, float]:
     """Level and slopes, by least squares that gives ever less weight to the points above the plane."""
     level = east = north = 0.0
     for done in range(_PLANE_ROUNDS):
-        w = x = y = z = xx = xy = yy = xz = yz = 0.0
-        for px, py, pz in xyz_m:
-            above = max(pz - level - east * px - north * py, 0.0) if done else 0.0
-            weight = 1 / (1 + (above / _HALF_WEIGHT_M) ** 2)
-            w, x, y, z = w + weight, x + weight * px, y + weight * py, z + weight * pz
-            xx, xy, yy = xx + weight * px * px, xy + weight * px * py, yy + weight * py * py
-            xz, yz = xz + weight * px * pz, yz + weight * py * pz
-        # The small ridge levels the plane where the points lie on a line.
-        xx, xy, yy = xx - x * x / w + 0.01 * w, xy - x * y / w, yy - y * y / w + 0.01 * w
-        xz, yz = xz - x * z / w, yz - y * z / w
-        east, north = (xz * yy - yz * xy) / (xx * yy - xy * xy), (yz * xx - xz * xy) / (xx * yy - xy * xy)
-        level = (z - east * x - north * y) / w
+        sums = NO_SUMS
+        for x, y, z in xyz_m:
+            above = max(z - level - east * x - north * y, 0.0) if done else 0.0
+            sums = add_point(sums, x, y, z, 1 / (1 + (above / _HALF_WEIGHT_M) ** 2))
+        level, east, north, _ = fit_plane(sums, _STIFFNESS_M2)
     return level, east, north
 
 
