@@ -24,7 +24,8 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3,
     seen.add(key)
     types = {name: POINTERS[value.dtype] for name, value in values.items() if isinstance(value, torch.Tensor)}
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(kernel.arg_names) if name in types}
+    pointers = [p.num for p in kernel.params if p.name in types and not p.do_not_specialize_on_alignment]
+    aligned = {(number,): [["tt.divisibility", 16]] for number in pointers}
     for capability in (80, 90):
         source, options = (
             ASTSource(kernel, signature, constants, aligned),

@@ -13,7 +13,7 @@ _BLOCK_ROWS, _MOST_BLOCK_INPUTS, _MOST_BLOCK_OUTPUTS = 128, 64, 128
 _SMALLEST_PRODUCT = 16
 _ELEMENTWISE = {"BLOCK_ROWS": 64, "BLOCK_WIDTH": 64}
 # One warp for each footprint and run of channels, since the scan is sequential and needs many programs.
-_SCAN_WIDTH = 32
+_SCAN_WIDTH, _SCAN_ROWS = 32, 4
 
 
 class GpuKernels:
@@ -83,11 +83,22 @@ class GpuKernels:
         states, width = inputs.a.shape
         sums = inputs.a.new_empty(len(level.counts), width)
         gpu_sequences.scan[len(sums), triton.cdiv(width, _SCAN_WIDTH)](
-            *(inputs.u, inputs.delta, inputs.z, inputs.b, inputs.c, inputs.a, inputs.skip, level.starts, sums),
+            *(
+                inputs.u,
+                inputs.delta,
+                inputs.z,
+                inputs.b.float(),
+                inputs.c.float(),
+                inputs.a,
+                inputs.skip,
+                level.starts,
+                sums,
+            ),
             WIDTH=width,
             STATES=states,
             BLOCK_STATES=triton.next_power_of_2(states),
             BLOCK_WIDTH=_SCAN_WIDTH,
+            BLOCK_ROWS=_SCAN_ROWS,
             num_warps=1,
         )
         return sums

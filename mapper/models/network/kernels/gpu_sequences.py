@@ -3,8 +3,13 @@
 Loops with bounds that are only known at run time use `while`, since Triton's interpreter fails on such a `for`.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+# A power of two is one instruction, and `tl.exp` five.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -76,7 +81,8 @@ def causal_convolve(
     tl.store(y + row * WIDTH + channel, _silu(total).to(tl.float16), inside)
 
 
-@triton.jit
+# Told that `a` is aligned, Triton would spread a channel's states over threads, which then all repeat its activations.
+@triton.jit(do_not_specialize_on_alignment=["a"])
 def scan(
     u: tl.tensor,
     delta: tl.tensor,
@@ -91,37 +97,38 @@ def scan(
     STATES: tl.constexpr,
     BLOCK_STATES: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
 ) -> None:
-    """See `ScanInputs`. Only the sum of y is wanted, so the sum over the states can wait until the end."""
-    owner, channel = tl.program_id(0), tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    """See `ScanInputs`. A thread keeps the states of one channel, and loads `BLOCK_ROWS` rows ahead."""
+    owner, channel = tl.program_id(0), tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     state = tl.arange(0, BLOCK_STATES)[:, None]
-    is_channel, is_state = channel < WIDTH, state < STATES
-    rate = tl.load(a + state * WIDTH + channel[None, :], is_state & is_channel[None, :], 0.0)
+    is_channel, is_state = (channel < WIDTH) | (WIDTH % BLOCK_WIDTH == 0), state < STATES
+    rate = tl.load(a + state * WIDTH + channel, is_state & is_channel, 0.0) * _LOG2_E
+    direct = tl.load(skip + channel, is_channel, 0.0)
     hidden = tl.zeros((BLOCK_STATES, BLOCK_WIDTH), tl.float32)
-    read = tl.zeros((BLOCK_STATES, BLOCK_WIDTH), tl.float32)
-    skipped = tl.zeros((BLOCK_WIDTH,), tl.float32)
-    row, end = tl.load(starts + owner).to(tl.int64), tl.load(starts + owner + 1)
-    while row < end:
-        at = row * WIDTH + channel
-        value = tl.load(u + at, is_channel, 0.0).to(tl.float32)
-        step = _softplus(tl.load(delta + at, is_channel, 0.0).to(tl.float32))
-        gate = _silu(tl.load(z + at, is_channel, 0.0).to(tl.float32))
-        into = tl.load(b + row * STATES + state, is_state, 0.0).to(tl.float32)
-        out_of = tl.load(c + row * STATES + state, is_state, 0.0).to(tl.float32)
-        hidden = tl.exp(step[None, :] * rate) * hidden + (step * value)[None, :] * into
-        read += hidden * out_of * gate[None, :]
-        skipped += value * gate
-        row += 1
-    tl.store(
-        sums + owner * WIDTH + channel, tl.sum(read, 0) + skipped * tl.load(skip + channel, is_channel, 0.0), is_channel
-    )
+    total = tl.zeros((1, BLOCK_WIDTH), tl.float32)
+    first, end = tl.load(starts + owner), tl.load(starts + owner + 1)
+    while first < end:
+        for ahead in tl.static_range(BLOCK_ROWS):
+            # Rows past the end repeat the last one, with a gate of zero.
+            row = tl.minimum(first + ahead, end - 1).to(tl.int64)
+            at = row * WIDTH + channel
+            gate = _silu(tl.load(z + at, is_channel & (first + ahead < end), 0.0).to(tl.float32))
+            value = tl.load(u + at, is_channel, 0.0).to(tl.float32)
+            step = _softplus(tl.load(delta + at, is_channel, 0.0).to(tl.float32))
+            into = tl.load(b + row * STATES + state, is_state, 0.0)
+            out_of = tl.load(c + row * STATES + state, is_state, 0.0)
+            hidden = tl.exp2(step * rate) * hidden + step * value * into
+            total += (tl.sum(hidden * out_of, 0, keep_dims=True) + direct * value) * gate
+        first += BLOCK_ROWS
+    tl.store(sums + owner * WIDTH + channel, total, is_channel)
 
 
 @triton.jit
 def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(tl.minimum(-x, 80.0)))
+    return x / (1 + tl.exp2(tl.minimum(x * -_LOG2_E, 100.0)))
 
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp2(tl.abs(x) * -_LOG2_E))
