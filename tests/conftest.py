@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from landscapes import Stands
 
 import mapper
 from mapper.cli import main
@@ -65,6 +64,8 @@ def network(survey, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stands(product):
+    from landscapes import Stands  # needs libraries that `make gpu-check` does without
+
     return Stands.of(product)
 
 

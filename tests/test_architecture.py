@@ -1,5 +1,7 @@
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from mapper.kernel import kernel
@@ -29,6 +31,17 @@ def test_a_package_imports_only_from_those_below_it():
         if name.startswith("mapper.") and level(name.split(".")[1:]) < level(file.relative_to(source).parts)
     ]
     assert not upward
+
+
+def test_the_gpu_check_needs_no_library_for_lidar_or_rasters():
+    absent = ["distributed", "fsspec", "laspy", "pydantic", "pyproj", "rasterio", "shapely", "xarray"]
+    collect = ["--collect-only", "-p", "no:zarr", "tests/gpu", "tests/test_network_parity.py"]
+    script = (
+        f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = ['tests', 'benchmarks']; "
+        f"assert not pytest.main({collect}); import gpu_speed"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_kernel_runs_where_it_cannot_be_cached():

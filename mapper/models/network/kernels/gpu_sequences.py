@@ -102,7 +102,7 @@ def scan(
     """See `ScanInputs`. A thread keeps the states of one channel, and loads `BLOCK_ROWS` rows ahead."""
     owner, channel = tl.program_id(0), tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
     state = tl.arange(0, BLOCK_STATES)[:, None]
-    is_channel, is_state = (channel < WIDTH) | (WIDTH % BLOCK_WIDTH == 0), state < STATES
+    is_channel, is_state = channel < WIDTH, state < STATES
     rate = tl.load(a + state * WIDTH + channel, is_state & is_channel, 0.0) * _LOG2_E
     direct = tl.load(skip + channel, is_channel, 0.0)
     hidden = tl.zeros((BLOCK_STATES, BLOCK_WIDTH), tl.float32)
@@ -113,7 +113,7 @@ def scan(
             # Rows past the end repeat the last one, with a gate of zero.
             row = tl.minimum(first + ahead, end - 1).to(tl.int64)
             at = row * WIDTH + channel
-            gate = _silu(tl.load(z + at, is_channel & (first + ahead < end), 0.0).to(tl.float32))
+            gate = tl.where(first + ahead < end, _silu(tl.load(z + at, is_channel, 0.0).to(tl.float32)), 0.0)
             value = tl.load(u + at, is_channel, 0.0).to(tl.float32)
             step = _softplus(tl.load(delta + at, is_channel, 0.0).to(tl.float32))
             into = tl.load(b + row * STATES + state, is_state, 0.0)
