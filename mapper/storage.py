@@ -158,9 +158,9 @@ class Location:
             return self.fs.open(self.path, "rb")
         if (size := self.ask(self.fs.info)["size"]) is None:
             return io.BytesIO(self.read_bytes())
-        return io.BufferedReader(
-            RangedStream(lambda start, end: self.ask(self.fs.cat_file, start=start, end=end), size)
-        )
+        stream = RangedStream(lambda start, end: self.ask(self.fs.cat_file, start=start, end=end), size)
+        # Python's own size of buffer would fetch far more than a header.
+        return io.BufferedReader(stream, 1 << 13)
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         data = self.ask(self.fs.cat_file, start=start, end=end)
