@@ -91,7 +91,12 @@ def not_metric(crs: pyproj.CRS) -> str | None:
 
 @cache
 def _transformer(source: str, target: str) -> pyproj.Transformer:
-    return pyproj.Transformer.from_crs(source, target, always_xy=True)
+    try:
+        return pyproj.Transformer.from_crs(source, target, always_xy=True)
+    except pyproj.exceptions.ProjError as error:
+        raise InputError(
+            f"PROJ cannot move coordinates from {label(source)} to {label(target)}. Convert the data to another CRS."
+        ) from error
 
 
 def transform(xy: ArrayLike, source: str, target: str) -> NDArray[np.float64]:

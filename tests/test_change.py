@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import shapely
 import xarray as xr
-from clouds import flown, forest, moved, open_product, within, write_las
+from clouds import CRS, flown, forest, moved, open_product, within, write_las
 from landscapes import write_polygons
 
 import mapper
@@ -23,9 +23,10 @@ def survey_of(seed, day, scale=1.0, felled=False, density=4, width_m=400):
 
 @pytest.fixture(scope="module")
 def mapped(model, tmp_path_factory):
-    def make(cloud, **options):
+    def make(cloud, declared=CRS, **options):
         folder = tmp_path_factory.mktemp("survey")
-        mapper.map(write_las(folder / "a.laz", cloud), **{"model": model, "output": folder / "map"} | options)
+        lidar = write_las(folder / "a.laz", cloud, crs=declared)
+        mapper.map(lidar, **{"model": model, "output": folder / "map"} | options)
         return folder / "map"
 
     return make
@@ -120,6 +121,14 @@ def test_stable_areas_take_out_an_offset_and_add_its_error(before, mapped, tmp_p
     assert abs(level[0]["mean"]) < 0.1 * raw[0]["mean"]
     assert level[0]["offset_error_share"] > 0.2
     assert level[1]["total"] == pytest.approx(raw[1]["total"])
+
+
+def test_maps_whose_datums_differ_in_name_alone_are_compared(mapped, tmp_path):
+    cloud = survey_of(1, "2020-07-01", width_m=100)
+    europe, norway, next_zone = (mapped(cloud, f"EPSG:{code}") for code in (25832, 11022, 25833))
+    assert mapper.change(europe, norway, output=tmp_path / "out").estimates[0]["total"] == 0
+    with pytest.raises(InputError, match="different grids"):
+        mapper.change(europe, next_zone, output=tmp_path / "other")
 
 
 def test_maps_that_cannot_be_compared_are_refused(before, after, mapped, tmp_path):

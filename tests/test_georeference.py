@@ -156,10 +156,22 @@ def test_a_crs_option_that_cannot_be_right_is_refused(options, message, tmp_path
     refused(write_las(tmp_path / "a.laz", forest(0, 20, 20)), tmp_path, message, **options)
 
 
+def test_a_crs_that_proj_cannot_place_is_refused(tmp_path):
+    refused(write_las(tmp_path / "a.laz", forest(0, 20, 20), crs="EPSG:2218"), tmp_path, "PROJ cannot move")
+
+
+def test_a_national_realisation_of_etrs89_moves_no_point(tmp_path):
+    cloud = forest(0)
+    write_las(tmp_path / "in/europe.laz", cloud[::2], crs="EPSG:25832")
+    write_las(tmp_path / "in/norway.laz", cloud[1::2], crs="EPSG:5972", version="1.4", point_format=6)
+    one = mapped(write_las(tmp_path / "one.laz", cloud, crs="EPSG:25832"), tmp_path / "one")
+    xr.testing.assert_equal(mapped(tmp_path / "in", tmp_path / "two"), one)
+
+
 def test_one_crs_spelled_two_ways_moves_no_point(tmp_path):
     cloud = forest(0)
     write_las(tmp_path / "in/keys.laz", cloud[::2], crs="EPSG:25832")
-    write_las(tmp_path / "in/wkt.laz", cloud[1::2], crs="EPSG:5972", version="1.4", point_format=6)
+    write_las(tmp_path / "in/wkt.laz", cloud[1::2], crs="EPSG:7416", version="1.4", point_format=6)
     one = mapped(write_las(tmp_path / "one.laz", cloud, crs="EPSG:25832"), tmp_path / "one")
     xr.testing.assert_identical(mapped(tmp_path / "in", tmp_path / "two"), one)
 

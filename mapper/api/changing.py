@@ -88,7 +88,7 @@ def _check_comparable(early: Product, late: Product) -> None:
             f"{early.folder} maps {listing(early.description.targets)} and {late.folder} "
             f"{listing(late.description.targets)}. Map both with the same model."
         )
-    if early.raster.grid != late.raster.grid or not crs.same(early.raster.crs, late.raster.crs):
+    if not early.raster.lines_up_with(late.raster):
         raise InputError(
             f"The maps are on different grids: {_grid(early)}, and {_grid(late)}. "
             f"Make the later one again with --align {early.folder / 'cog/quality.tif'}."

@@ -28,6 +28,12 @@ class Raster:
         box_mm, cell_m = self.grid.box_mm(self.cells), self.grid.cell_mm / MM_PER_M
         return box_mm.x0 / MM_PER_M, cell_m, 0.0, box_mm.y1 / MM_PER_M, 0.0, -cell_m
 
+    def lines_up_with(self, other: Raster) -> bool:
+        """Whether they share their cells. A country's datum and its continent's may differ in name alone."""
+        corners_m = np.reshape(self.grid.box_mm(self.cells), (2, 2)) / MM_PER_M
+        shifts_m = crs.transform(corners_m, self.crs, other.crs) - corners_m
+        return self.grid == other.grid and bool((abs(shifts_m) < 1 / MM_PER_M).all())
+
     def centres_m(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """y of each row and x of each column."""
         west, cell_m, _, north, _, _ = self.geotransform
