@@ -1,6 +1,9 @@
 PYTHON ?= python3
+# The tests need the Python of .python-version. The demo runs on a later one too.
+VENV_PYTHON ?= $(shell command -v python$$(cat .python-version) || echo $(PYTHON))
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # Processes share the cores, so their libraries get one thread each.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
@@ -10,7 +13,7 @@ export PATH := $(PATH):$(abspath $(PROGRAMS))/bin
 
 .PHONY: demo programs test test-slow lint bench gpu-check
 
-demo: $(INSTALLED)
+demo: $(BIN)/mapper
 	$(BIN)/mapper demo demo
 
 # Tests skip what needs these where they are missing.
@@ -39,7 +42,10 @@ gpu-check:
 	$(PYTHON) -m pytest -m '' tests/gpu tests/test_network_parity.py
 	PYTHONPATH=.:tests $(PYTHON) benchmarks/gpu_speed.py $(BENCH_OPTIONS)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+$(BIN)/mapper: pyproject.toml constraints.txt
+	$(VENV_PYTHON) -m venv .venv
+	$(INSTALL) .
+
+$(INSTALLED): $(BIN)/mapper
+	$(INSTALL) '.[dev]'
 	touch $@

@@ -1,6 +1,6 @@
 # For the client, the scheduler and CPU workers. From the project's root:
 #   docker build --file deploy/cpu.Dockerfile --tag mapper:cpu .
-FROM python:3.11-slim-bookworm
+FROM python:3.15-slim-trixie
 # rasterio's wheel needs libexpat.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends libexpat1 && rm -rf /var/lib/apt/lists/*

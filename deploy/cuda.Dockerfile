@@ -1,6 +1,6 @@
 # For GPU workers. torch's wheels bring CUDA 13, and the host its driver. From the project's root:
 #   docker build --file deploy/cuda.Dockerfile --tag mapper:cuda .
-FROM python:3.11-slim-bookworm
+FROM python:3.15-slim-trixie
 # Triton compiles its launcher with a C compiler.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev libexpat1 && rm -rf /var/lib/apt/lists/*

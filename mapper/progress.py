@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
-T = TypeVar("T")
 # Of the squares in a map of progress.
 MARKS = {" ": "no lidar", ".": "waiting", "+": "begun", "#": "done", "X": "failed"}
 
@@ -30,7 +28,7 @@ class Stage:
         self._done = 0
         self.advance(0)
 
-    def counting(self, items: Iterable[T]) -> Iterator[T]:
+    def counting[T](self, items: Iterable[T]) -> Iterator[T]:
         for item in items:
             yield item
             self.advance()

@@ -4,11 +4,8 @@ import io
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from mapper.errors import InputError
-
-T = TypeVar("T")
 
 _TIMEOUT_S = 60
 # A server that has never answered is likely a mistyped one. One that has gets about ten minutes to come back.
@@ -26,7 +23,7 @@ def _setting(name: str, default: int) -> float:
     return float(text)
 
 
-def request(call: Callable[..., T], name: str, requests: float) -> T:
+def request[T](call: Callable[..., T], name: str, requests: float) -> T:
     """Call a method of an asynchronous fsspec file system, which has the time of this many requests.
 
     Errors give the URL `name`, and never the library's own text, which may hold a signature.

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from enum import StrEnum
 from itertools import combinations
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mapper.errors import InputError, choices
 
-Options = TypeVar("Options", bound=BaseModel)
 CLASS_ROLES = ("ground_classes", "water_classes", "noise_classes", "wire_classes", "building_classes")
 
 
@@ -27,7 +26,7 @@ class Heights(StrEnum):
     NORMALIZED = "normalized"
 
     @classmethod
-    def parse(cls, name: str) -> "Heights":
+    def parse(cls, name: str) -> Heights:
         if name.lower() not in list(cls):
             raise InputError(f"--heights cannot be {name!r}. {choices(name, map(str, cls))}")
         return cls(name.lower())
@@ -74,11 +73,11 @@ class Settings(BaseModel):
         return {code: name for name in names for code in getattr(self, name)}
 
     @classmethod
-    def parse(cls, values: Mapping[str, object] | None) -> "Settings":
+    def parse(cls, values: Mapping[str, object] | None) -> Settings:
         return parse_options(cls, "setting", values or {})
 
 
-def parse_options(kind: type[Options], noun: str, values: Mapping[str, object]) -> Options:
+def parse_options[Options: BaseModel](kind: type[Options], noun: str, values: Mapping[str, object]) -> Options:
     """Check a user's names and values, with a message for the first fault."""
     for name in values:
         if name not in kind.model_fields:

@@ -52,7 +52,7 @@ class Location:
     path: str
 
     @classmethod
-    def of(cls, url: PathLike) -> "Location":
+    def of(cls, url: PathLike) -> Location:
         text = os.fspath(url)
         # s3fs would hold ten pieces of an upload at once, and ask a file's size before reading it.
         options = {"max_concurrency": 1} if text.startswith(("s3://", "s3a://")) else {}
@@ -62,7 +62,7 @@ class Location:
         except (ValueError, ImportError) as error:
             raise InputError(f"Cannot reach {without_secrets(text)}: {error}.") from error
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return Location(self.fs, posixpath.join(self.path, name))
 
     def __repr__(self) -> str:
@@ -89,7 +89,7 @@ class Location:
     def suffix(self) -> str:
         return posixpath.splitext(self.name)[1].lower()
 
-    def beside(self, name: str) -> "Location":
+    def beside(self, name: str) -> Location:
         """What a path or URL written in this file means. A signed address passes its signature on."""
         if "://" in name:
             return Location.of(name)
@@ -105,10 +105,10 @@ class Location:
         return request(call, str(self), requests) if self.fs.async_impl else call()
 
     @property
-    def parent(self) -> "Location":
+    def parent(self) -> Location:
         return Location(self.fs, posixpath.dirname(self.path))
 
-    def resolve(self) -> "Location":
+    def resolve(self) -> Location:
         """Follow links, so that one file has one name."""
         return Location(self.fs, os.path.realpath(self.path)) if self.is_local else self
 
@@ -205,7 +205,7 @@ class Location:
         with self.create(durable=durable) as stream:
             stream.write(data)
 
-    def copy_from(self, source: "Location") -> None:
+    def copy_from(self, source: Location) -> None:
         """On one disk it is a hard link, which costs neither time nor room."""
         if self.is_local and source.is_local:
             self.parent.make_folder()

@@ -1,9 +1,11 @@
 import ast
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import mapper
 from mapper.kernel import kernel
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +33,12 @@ def test_a_package_imports_only_from_those_below_it():
         if name.startswith("mapper.") and level(name.split(".")[1:]) < level(file.relative_to(source).parts)
     ]
     assert not upward
+
+
+def test_every_public_function_has_a_signature_that_tools_can_read():
+    functions = list(filter(inspect.isfunction, (getattr(mapper, name) for name in mapper.__all__)))
+    assert mapper.map in functions
+    assert all(inspect.signature(function).parameters for function in functions)
 
 
 def test_the_gpu_check_needs_no_library_for_lidar_or_rasters():

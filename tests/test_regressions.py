@@ -2,6 +2,7 @@
 
 import csv
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -111,9 +112,7 @@ def slow_stepwise(x, y):
         elif min(entering.values(), default=1) < 0.05:
             steps.append([*chosen, min(entering, key=entering.get)])
         else:
-            return max(steps, key=lambda step: ols(step).rsquared_adj), any(
-                map(lambda a, b: len(b) < len(a), steps, steps[1:])
-            )
+            return max(steps, key=lambda step: ols(step).rsquared_adj), any(len(b) < len(a) for a, b in pairwise(steps))
 
 
 def test_stepwise_selection_matches_one_made_of_statsmodels_fits():

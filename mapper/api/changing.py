@@ -46,7 +46,7 @@ def change(
     stable: PathLike | None = None,
     residual_correlation: float = 0.0,
     workers: int | None = None,
-    scheduler: "Client | PathLike | None" = None,
+    scheduler: "Client | PathLike | None" = None,  # noqa: UP037 (`inspect.signature` would need Dask loaded)
     tls_ca_file: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,

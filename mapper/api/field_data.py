@@ -63,7 +63,7 @@ class FieldData:
     settings: Settings | None = None
     """Under which the lidar was measured."""
 
-    def __getitem__(self, chosen: NDArray[np.bool_]) -> "FieldData":
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> FieldData:
         kept = np.flatnonzero(chosen).tolist()
         return replace(
             self,
@@ -74,7 +74,7 @@ class FieldData:
             scans=self.scans and [self.scans[i] for i in kept],
         )
 
-    def noting(self, reasons: Iterable[str], left_out_of: str) -> "FieldData":
+    def noting(self, reasons: Iterable[str], left_out_of: str) -> FieldData:
         """Record and say why plots are left out. A reason reads on from "the plot", and is blank for the others."""
         pairs = zip(self.plots, map(str, reasons), strict=True)
         new = tuple(LeftOut(plot.id, plot.site, left_out_of, reason) for plot, reason in pairs if reason)
@@ -87,7 +87,7 @@ class FieldData:
             _log.warning(f"{who} left out{scope}: {'it' if len(some) == 1 else 'each'} {reason}.")
         return replace(self, left_out=self.left_out + new)
 
-    def without(self, reasons: Iterable[str]) -> "FieldData":
+    def without(self, reasons: Iterable[str]) -> FieldData:
         """Leave out of everything the plots that have a reason."""
         reasons = list(reasons)
         if all(reasons):

@@ -31,7 +31,7 @@ class LidarOptions:
     delivery: Delivery
 
     @classmethod
-    def of(cls, source_crs: str | None, heights: str, delivery: Mapping[str, object] | None) -> "LidarOptions":
+    def of(cls, source_crs: str | None, heights: str, delivery: Mapping[str, object] | None) -> LidarOptions:
         return cls(source_crs, Heights.parse(heights), Delivery.parse(delivery))
 
     def catalog(self, lidar: Sequence[str], listener: Listener | None, spread: Spread | None = None) -> list[Source]:

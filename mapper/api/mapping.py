@@ -70,7 +70,7 @@ def map(
     device: str = "auto",
     seed: int = 0,
     workers: int | None = None,
-    scheduler: "Client | PathLike | None" = None,
+    scheduler: "Client | PathLike | None" = None,  # noqa: UP037 (`inspect.signature` would need Dask loaded)
     tls_ca_file: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
@@ -142,7 +142,7 @@ def metrics(
     heights: str = "raw",
     delivery: Mapping[str, object] | None = None,
     workers: int | None = None,
-    scheduler: "Client | PathLike | None" = None,
+    scheduler: "Client | PathLike | None" = None,  # noqa: UP037 (`inspect.signature` would need Dask loaded)
     tls_ca_file: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,

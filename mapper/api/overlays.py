@@ -74,7 +74,7 @@ class Overlays:
                 strata, carbon = _strata(overlay, self.strata, self.factors, default)
         return Estimator(model, model.site_map(crs), seed, carbon, sites, mask, strata, device)
 
-    def _sites(self, overlay: "Overlay", model: Model, source: PathLike) -> Regions:
+    def _sites(self, overlay: Overlay, model: Model, source: PathLike) -> Regions:
         known, where = model.card.sites, str(Location.of(source))
         legend = {str(code): str(name) for code, name in self.site_codes.items()}
         for name in legend.values():
@@ -90,7 +90,7 @@ class Overlays:
         return regions
 
 
-def _strata(overlay: "Overlay", source: PathLike, table: PathLike, default: Factors) -> tuple[Regions, Carbon]:
+def _strata(overlay: Overlay, source: PathLike, table: PathLike, default: Factors) -> tuple[Regions, Carbon]:
     factors, file = _read_factors(table, default), Location.of(source)
     if overlay.is_raster(source):
         if worded := [name for name in factors if not name.isdigit()]:

@@ -29,7 +29,7 @@ class Screening(BaseModel):
     tree_height_m: float = Field(default=1.3, ge=0, le=50)
 
     @classmethod
-    def parse(cls, values: Mapping[str, object] | None) -> "Screening":
+    def parse(cls, values: Mapping[str, object] | None) -> Screening:
         return parse_options(cls, "screening limit", values or {})
 
     def screen(self, data: FieldData, measured: Measurements, most_years: float) -> FieldData:

@@ -99,7 +99,7 @@ class Study:
         *,
         variables: bool,
         network: NetworkFit | None,
-    ) -> "Study":
+    ) -> Study:
         screening = validation.screening
         data, footprint = source.scan(
             data,

@@ -95,7 +95,7 @@ def _given(own: Correlation, range_m: float | None, share: float | None) -> Corr
     return Correlation(range_m=range_m or own.range_m, share=own.share if share is None else share, source=source)
 
 
-def _read_zones(source: PathLike, field: str | None, product: Product) -> "Areas":
+def _read_zones(source: PathLike, field: str | None, product: Product) -> Areas:
     from mapper.field.areas import overlap, read_polygons  # loads a second copy of GDAL
 
     polygons = read_polygons(source, product.raster.crs)
@@ -117,7 +117,7 @@ def _read_zones(source: PathLike, field: str | None, product: Product) -> "Areas
     return areas
 
 
-def _read_sample(source: PathLike, reading: Reading, product: Product) -> "Sample":
+def _read_sample(source: PathLike, reading: Reading, product: Product) -> Sample:
     from mapper.products.totals.assisted import Sample  # SciPy is slow to load
 
     description = product.description

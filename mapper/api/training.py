@@ -76,7 +76,7 @@ class NetworkFit:
         source: PlotSource,
         device: str,
         seed: int,
-    ) -> "NetworkFit":
+    ) -> NetworkFit:
         heights, workers, listener = source.heights, source.workers, source.listener
         options, start = Training.parse(kind, training), None if init is None else Model.load(Location.of(init))
         if start and start.card.kind != kind:

@@ -156,7 +156,7 @@ def _noise_slabs(counts: NDArray[np.int64], grounded: int) -> int:
         last = first
         while counts[last + 1 : last + 1 + _GAP_SLABS].any():
             last += 1
-        run, count = (2 << last) - (1 << first), counts[first : last + 1].sum()
+        run, count = (2 << last) - (1 << first), widen(counts[first : last + 1].sum())
         few = count <= (_FEW_SHARE if count > _FEW_POINTS else _LONE_SHARE) * below
         if not run & grounded and (few or first >= _ALOFT_SLAB):
             noise |= run

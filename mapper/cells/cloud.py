@@ -34,7 +34,7 @@ class Cloud:
     @classmethod
     def prepare(
         cls, batches: Sequence[Points], box_mm: Box, settings: Settings, heights: Heights, *, classifies: bool = False
-    ) -> "Cloud":
+    ) -> Cloud:
         """Get ready to measure footprints inside `box_mm`.
 
         A footprint's values are final if `batches` hold every point within its halo. Other points, and
@@ -83,7 +83,7 @@ class Cloud:
 
     def _measure(
         self,
-        within: "Cloud",
+        within: Cloud,
         boxes_mm: NDArray[np.int64],
         count: Callable[[NDArray[np.bool_]], NDArray[np.int32]],
         pixels: NDArray[np.integer],

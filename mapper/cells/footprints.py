@@ -1,7 +1,5 @@
 """The areas over which variables are measured: cells, their subcells, and field plots."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

@@ -56,7 +56,7 @@ class Measurements:
         area_m2: NDArray[np.float64],
         dry_share: NDArray[np.float64],
         least_pulses_per_m2: float,
-    ) -> "Measurements":
+    ) -> Measurements:
         used, heightless = counts[:, Tally.USED], counts[:, Tally.HEIGHTLESS]
         points = used + heightless
         coverage = np.where(points > 0, coverage, 0)
@@ -89,7 +89,7 @@ class Measurements:
         )
 
     @classmethod
-    def given(cls, variables: NDArray[np.float32]) -> "Measurements":
+    def given(cls, variables: NDArray[np.float32]) -> Measurements:
         """Of footprints whose points were not counted, such as plots whose variables come from a table."""
         count = len(variables)
         unknown, clean = np.full(count, np.nan, np.float32), np.zeros(count, np.uint16)
@@ -98,10 +98,10 @@ class Measurements:
         return cls(variables, whole, unknown, clean, estimates, unknown, counts, whole)
 
     @classmethod
-    def join(cls, parts: Sequence["Measurements"]) -> "Measurements":
+    def join(cls, parts: Sequence[Measurements]) -> Measurements:
         return cls(*(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)))
 
-    def __getitem__(self, rows: NDArray[np.bool_]) -> "Measurements":
+    def __getitem__(self, rows: NDArray[np.bool_]) -> Measurements:
         return Measurements(*(getattr(self, f.name)[rows] for f in fields(self)))
 
     def weights(self, cells: int) -> NDArray[np.float32]:

@@ -31,7 +31,7 @@ class Regions:
         return vars(self) | {"paint": None}
 
     @classmethod
-    def everywhere(cls, name: str) -> "Regions":
+    def everywhere(cls, name: str) -> Regions:
         return cls((name,), name, lambda cells: np.ones((cells.height, cells.width), np.uint16))
 
     def cover(self, boxes: Iterable[Box]) -> None:

@@ -1,7 +1,5 @@
 """Print totals and change."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter

@@ -1,7 +1,5 @@
 """What each command prints when it has finished."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sized
 from itertools import groupby
 from operator import itemgetter

@@ -39,7 +39,7 @@ def show(report: Mapping[str, Any], *, as_json: bool) -> None:
     if report["map"] and (rows := report["map"]["rows"]):
         # A character is twice as tall as it is wide.
         for upper, lower in zip(rows[::2], [*rows[1::2], rows[-1]], strict=False):
-            print("  " + "".join(map(_joined, upper, lower)).rstrip())
+            print("  " + "".join(map(_joined, upper, lower, strict=False)).rstrip())
         legend = ", ".join(f"{mark} {name}" for mark, name in MARKS.items() if mark.strip())
         print(f"  {legend}; a character is {report['map']['square_m']:,.0f} m wide")
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from threadpoolctl import threadpool_limits
 
@@ -14,7 +14,6 @@ from mapper.storage import Location, PathLike
 if TYPE_CHECKING:
     from distributed import Client
 
-T = TypeVar("T")
 WAIT_S = 300.0
 
 
@@ -31,7 +30,7 @@ class Cluster:
     """Nothing is started or connected until it is needed, and all is let go at the end of a `with` block."""
 
     requested_workers: int | None = None
-    scheduler: "Client | PathLike | None" = None
+    scheduler: Client | PathLike | None = None
     """The user's: a client, an address or a scheduler file."""
     tls: Tls = field(default_factory=Tls)
     wait_s: float = WAIT_S
@@ -69,7 +68,7 @@ class Cluster:
             self._workers = workers
         return self._workers
 
-    def spread(self, function: Callable[[Any], T], arguments: Iterable[object], needed: Location) -> Iterator[T]:
+    def spread[T](self, function: Callable[[Any], T], arguments: Iterable[object], needed: Location) -> Iterator[T]:
         """Over the user's cluster. See `Workers.map`."""
         with self:
             workers = self.enlist(1, Needs((needed,)))

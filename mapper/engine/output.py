@@ -149,7 +149,7 @@ class Finished:
     file: Location
 
     @classmethod
-    def open(cls, folder: Location) -> "Finished":
+    def open(cls, folder: Location) -> Finished:
         folder = product_folder(folder)
         file, incomplete, pending = record_files(folder)
         if record := read_record(file):

@@ -36,7 +36,7 @@ def read_part(location: Location) -> Part | None:
     try:
         data = Zstd().decode(location.read_bytes())
         at = data.index(b"\n") + 1
-    except (FileNotFoundError, RuntimeError, ValueError):
+    except FileNotFoundError, RuntimeError, ValueError:
         return None
     head, values = json.loads(data[:at]), {}
     for name, (dtype, shape) in head["arrays"].items():

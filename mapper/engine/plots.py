@@ -60,7 +60,7 @@ class Scanner:
         return Region(placed.box_mm, halo(self.settings, self.heights, classifies=placed.classifies))
 
     @contextmanager
-    def cut(self, placed: Sequence[Placed], workers: int | None, listener: Listener | None) -> Iterator["Cuts"]:
+    def cut(self, placed: Sequence[Placed], workers: int | None, listener: Listener | None) -> Iterator[Cuts]:
         tiles = {(tile.part_key, tile.crs): tile for plot in placed for tile in plot.files}
         users: defaultdict[tuple[str, str], dict[int, Region]] = defaultdict(dict)
         for i, plot in enumerate(placed):

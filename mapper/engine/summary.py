@@ -43,7 +43,7 @@ class Totals:
     """Of each target, over the scanned area."""
 
     @classmethod
-    def of_parts(cls, counts: Counter[str], job: Job, files: int, description: Description) -> "Totals":
+    def of_parts(cls, counts: Counter[str], job: Job, files: int, description: Description) -> Totals:
         """Until `with_rasters`, it lacks areas, means, and most flags."""
         return cls(
             crs=job.crs,
@@ -61,7 +61,7 @@ class Totals:
             means={},
         )
 
-    def with_rasters(self, staged: Staged, description: Description) -> "Totals":
+    def with_rasters(self, staged: Staged, description: Description) -> Totals:
         return replace(
             self,
             cells=staged.cells,
@@ -86,5 +86,5 @@ class RunSummary:
     seconds: float
 
     @classmethod
-    def of(cls, output: Location, record: Record, points_decoded: int, workers: int, seconds: float) -> "RunSummary":
+    def of(cls, output: Location, record: Record, points_decoded: int, workers: int, seconds: float) -> RunSummary:
         return cls(str(output), Totals(**record["totals"]), record["estimates"], points_decoded, workers, seconds)

@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from mapper.errors import IncompleteError
 from mapper.storage import Location
 
-T = TypeVar("T")
-Shared = Callable[[], T]
+type Shared[T] = Callable[[], T]
 """Gives a value in any worker, which fetches it once."""
 
 # Starting and stopping workers takes about as long as mapping this many points.
@@ -54,7 +53,7 @@ class Workers:
         """The name under which the scheduler lists GPU workers, if they run the network."""
         return None
 
-    def share(self, value: T) -> Shared[T]:
+    def share[T](self, value: T) -> Shared[T]:
         return lambda: value
 
     def submit(self, function: Callable[..., object], shared: Shared[Any], *arguments: object) -> None:
@@ -67,7 +66,9 @@ class Workers:
         self.running -= 1
         return self._results.popleft()
 
-    def map(self, function: Callable[[Any, Any], T], shared: Shared[Any], arguments: Iterable[object]) -> Iterator[T]:
+    def map[T](
+        self, function: Callable[[Any, Any], T], shared: Shared[Any], arguments: Iterable[object]
+    ) -> Iterator[T]:
         """Results in the order in which they finish."""
         for argument in arguments:
             self.submit(function, shared, argument)

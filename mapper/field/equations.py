@@ -48,7 +48,7 @@ class Equation:
     _term: _Term
 
     @classmethod
-    def parse(cls, text: str, option: str) -> "Equation":
+    def parse(cls, text: str, option: str) -> Equation:
         """
         >>> Equation.parse("2 * DBH_cm^2 + ln(1)", "")({"dbh_cm": np.array([3.0])})
         array([18.])

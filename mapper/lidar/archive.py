@@ -48,7 +48,7 @@ class Findings:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def add(self, other: "Findings") -> None:
+    def add(self, other: Findings) -> None:
         for name, found in vars(other).items():
             getattr(self, name).update(found)
 
@@ -57,16 +57,16 @@ class Findings:
         return {"boxes_mm": self.boxes_mm, "days": self.days, "grounded": self.grounded}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Findings":
+    def from_json(cls, stored: dict[str, Any]) -> Findings:
         boxes_mm = {key: Box(*box) for key, box in stored["boxes_mm"].items()}
         return cls(boxes_mm, {key: tuple(days) for key, days in stored["days"].items()}, stored["grounded"])
 
     @classmethod
-    def of_fault(cls, tile: Tile, error: UnreadableError) -> "Findings":
+    def of_fault(cls, tile: Tile, error: UnreadableError) -> Findings:
         return cls(node_faults={tile.key: error.nodes}) if error.nodes else cls(faults={tile.key: str(error)})
 
     @classmethod
-    def of(cls, tile: Tile, seen: Seen) -> "Findings":
+    def of(cls, tile: Tile, seen: Seen) -> Findings:
         """Whatever decoding showed that puts the tile in another survey, or makes its survey a classified one."""
         found = cls()
         if tile.survey.classifies and seen.counts["ground"]:
@@ -164,7 +164,7 @@ class Archive:
     def _columns(self, whole: Tile) -> list[Tile]:
         def box_of(bounds: Bounds) -> Box:
             claimed = whole.source.header.bounds or bounds
-            inner = *map(max, bounds[:2], claimed[:2]), *map(min, bounds[2:], claimed[2:])
+            inner = *map(max, bounds[:2], claimed[:2], strict=True), *map(min, bounds[2:], claimed[2:], strict=True)
             box_mm = box_in(cast(Bounds, inner), whole.georeference, whole.crs)
             return box_mm.pad(10) if box_mm and inner[0] <= inner[2] and inner[1] <= inner[3] else Box(0, 0, 0, 0)
 

@@ -130,5 +130,5 @@ def _user_defined(records: CrsRecords, entries: np.ndarray) -> str:
             file.open() as tiff,
         ):
             return tiff.crs.to_wkt() if tiff.crs else ""
-    except (rasterio.RasterioIOError, ValueError):
+    except rasterio.RasterioIOError, ValueError:
         return ""

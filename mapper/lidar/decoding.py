@@ -35,7 +35,7 @@ class Raw(NamedTuple):
     is_standard_time: bool
 
     @classmethod
-    def of(cls, array: np.ndarray, las: laspy.LasHeader) -> "Raw":
+    def of(cls, array: np.ndarray, las: laspy.LasHeader) -> Raw:
         records = array.view(np.uint8).reshape(-1, las.point_format.size)
         scales, offsets = tuple(las.scales.tolist()), tuple(las.offsets.tolist())
         return cls(records, las.point_format.id, scales, offsets, is_standard_time(las))

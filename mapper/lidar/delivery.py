@@ -45,7 +45,7 @@ class Delivery(BaseModel):
     exclude: Annotated[tuple[str, ...], BeforeValidator(_split_patterns)] = ()
 
     @classmethod
-    def parse(cls, values: Mapping[str, object] | None, where: str = "--delivery crs") -> "Delivery":
+    def parse(cls, values: Mapping[str, object] | None, where: str = "--delivery crs") -> Delivery:
         texts = {name: str(value) if name == "crs" else value for name, value in (values or {}).items()}
         delivery = parse_options(cls, "delivery option", texts)
         if delivery.crs is not None:

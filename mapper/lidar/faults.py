@@ -23,7 +23,7 @@ def naming_faults(file: Location) -> Iterator[None]:
     """Turn whatever storage, laspy and lazrs raise on a bad file into a message that names it."""
     try:
         yield
-    except (InputError, KeyboardInterrupt, SystemExit, GeneratorExit):
+    except InputError, KeyboardInterrupt, SystemExit, GeneratorExit:
         raise
     except (FileNotFoundError, PermissionError, ConnectionError) as error:
         raise UnreadableError(cannot_read(file, error)) from error

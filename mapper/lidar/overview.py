@@ -24,7 +24,7 @@ class Overview:
     """The rank of the newest, or -1."""
 
     @classmethod
-    def of(cls, tiles: Sequence[Tile]) -> "Overview":
+    def of(cls, tiles: Sequence[Tile]) -> Overview:
         whole = Box.around(tile.box_mm for tile in tiles)
         pixel_mm = -(-max(whole.width, whole.height) // _MOST_PIXELS)
         frame = whole.coarsen(pixel_mm)

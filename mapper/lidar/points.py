@@ -59,7 +59,7 @@ class Halo:
     def widest_mm(self) -> int:
         return max(self.any_mm, self.ground_mm)
 
-    def widen(self, by_mm: int) -> "Halo":
+    def widen(self, by_mm: int) -> Halo:
         return Halo(self.any_mm + by_mm, self.ground_mm + by_mm, self.classifies)
 
 

@@ -29,7 +29,7 @@ class Applicability:
     limit: float
 
     @classmethod
-    def learn(cls, variables: NDArray[np.float32], units: NDArray[np.int64]) -> "Applicability | None":
+    def learn(cls, variables: NDArray[np.float32], units: NDArray[np.int64]) -> Applicability | None:
         """`units` are the groups of plots that validation holds out together. None if too few have heights."""
         wooded = has_canopy(variables)
         if len(np.unique(groups := units[wooded])) < 2:
@@ -48,7 +48,7 @@ class Applicability:
         lower, upper = np.quantile(distances, (0.25, 0.75))
         return replace(found, plots=standard[kept], limit=float(min(upper + 1.5 * (upper - lower), distances.max())))
 
-    def with_plots(self, variables: NDArray[np.float32]) -> "Applicability":
+    def with_plots(self, variables: NDArray[np.float32]) -> Applicability:
         plots = np.vstack([self.plots, self._standardise(variables[has_canopy(variables)])])
         return replace(self, plots=plots[_spread_out(plots)])
 

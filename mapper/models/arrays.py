@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
-
-T = TypeVar("T")
 
 
 def to_arrays(value: object, name: str) -> dict[str, NDArray[Any]]:
@@ -17,7 +15,7 @@ def to_arrays(value: object, name: str) -> dict[str, NDArray[Any]]:
     return {key: array for part in parts for key, array in part.items()}
 
 
-def from_arrays(kind: type[T], arrays: Mapping[str, NDArray[Any]], name: str) -> T:
+def from_arrays[T](kind: type[T], arrays: Mapping[str, NDArray[Any]], name: str) -> T:
     if is_dataclass(kind):
         return kind(**{f: from_arrays(part, arrays, f"{name}.{f}") for f, part in get_type_hints(kind).items()})
     array: Any = arrays[name]

@@ -122,7 +122,7 @@ class _Grid:
         sites: NDArray[np.int64],
         offset: float,
         power: float,
-    ) -> "_Grid":
+    ) -> _Grid:
         predictors, scale = _terms(estimates, offset, power)
         errors = np.sqrt(observed / scale) - predictors[:, 1]
         columns = np.column_stack([predictors, errors])
@@ -133,7 +133,7 @@ class _Grid:
         inflation = 1 + np.outer(ratios**2, sizes)
         shared = np.einsum("rs,si,sj->rij", ratios[:, None] ** 2 / inflation, site_sums, site_sums)
         residuals = errors - predictors @ np.linalg.lstsq(predictors, errors)[0]
-        sigmas = max(residuals.std(), 1e-3 * predictors[:, 1].mean()) * _SIGMA_FACTORS
+        sigmas = np.maximum(residuals.std(), 1e-3 * predictors[:, 1].mean()) * _SIGMA_FACTORS
         products = ((columns.T @ columns - shared) / sigmas[:, None, None, None] ** 2).reshape(-1, 3, 3)
 
         covariance = np.linalg.inv(products[:, :2, :2] + np.diag([_ALPHA_SD**-2 / observed.mean(), _BETA_SD**-2]))

@@ -43,13 +43,13 @@ class Draws:
     ceiling: float = math.inf
     """A footprint whose mean would be higher is scaled down to this, and counts as extrapolated."""
 
-    def held_to(self, observed: NDArray[np.float64]) -> "Draws":
+    def held_to(self, observed: NDArray[np.float64]) -> Draws:
         """The ceiling is rounded up to two digits, so that no map shows a plot's value."""
         highest = max(_HEADROOM * float(observed.max()), 1e-6)
         step = 10.0 ** math.floor(math.log10(highest) - 1)
         return replace(self, ceiling=math.ceil(highest / step) * step)
 
-    def widened(self, design_effects: Mapping[int, float], rng: np.random.Generator) -> "Draws":
+    def widened(self, design_effects: Mapping[int, float], rng: np.random.Generator) -> Draws:
         """The fit takes plots as independent, and so knows a site's level too well if they come in clusters.
 
         With no site effects, the one design effect is that of all the plots.

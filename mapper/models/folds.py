@@ -30,7 +30,7 @@ class Grouping:
     """(n, 3) in any Cartesian frame, or (n, 0) if they are unknown."""
 
     @classmethod
-    def located(cls, sites: NDArray[np.int64], positions: NDArray[np.float64], reach: float) -> "Grouping":
+    def located(cls, sites: NDArray[np.int64], positions: NDArray[np.float64], reach: float) -> Grouping:
         """Plots within `reach` of each other are at one location."""
         from scipy.spatial import KDTree
 
@@ -38,14 +38,14 @@ class Grouping:
         pairs = KDTree(distinct).query_pairs(reach, output_type="ndarray")
         return cls(sites, _components(pairs, len(distinct))[inverse.ravel()], positions)
 
-    def __getitem__(self, rows: NDArray[np.bool_]) -> "Grouping":
+    def __getitem__(self, rows: NDArray[np.bool_]) -> Grouping:
         return Grouping(self.sites[rows], self.places[rows], self.positions[rows])
 
     @property
     def whole_sites(self) -> NDArray[np.int64]:
         """Numbered from 0. Sites that share a location count as one."""
         first = self.sites.max() + 1
-        joined = _components(np.column_stack([self.sites, first + self.places]), first + self.places.max() + 1)
+        joined = _components(np.column_stack([self.sites, first + self.places]), int(first + self.places.max()) + 1)
         return _numbered(joined[self.sites])
 
     @property
@@ -71,7 +71,7 @@ class Folds:
     """The plots of a given split that calibrate a network."""
 
     @classmethod
-    def rotating(cls, design: str, of_plot: NDArray[np.int64]) -> "Folds":
+    def rotating(cls, design: str, of_plot: NDArray[np.int64]) -> Folds:
         none = np.zeros(len(of_plot), np.bool_)
         return cls(design, of_plot, none, none)
 

@@ -135,7 +135,7 @@ class Model:
             raise _damaged(self.folder)
         return data
 
-    def load_network(self) -> "Network":
+    def load_network(self) -> Network:
         from mapper.models.network import weights
 
         assert self.card.network
@@ -177,7 +177,7 @@ class Model:
             (folder / _WEIGHTS).remove()
 
     @classmethod
-    def load(cls, folder: Location) -> "Model":
+    def load(cls, folder: Location) -> Model:
         if folder.name == _CARD:
             folder = folder.parent
         stored = _read_card(folder)
@@ -209,7 +209,7 @@ def _damaged(folder: Location | None) -> InputError:
 def _read_card(folder: Location) -> dict[str, Any] | None:
     try:
         stored = (folder / _CARD).read_json()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return stored if isinstance(stored, dict) and stored.get("format") == MODEL_FORMAT else None
 

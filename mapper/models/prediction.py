@@ -26,7 +26,7 @@ class Prediction:
     extrapolated: NDArray[np.bool_]
 
     @classmethod
-    def without_uncertainty(cls, mean: NDArray[np.float32]) -> "Prediction":
+    def without_uncertainty(cls, mean: NDArray[np.float32]) -> Prediction:
         unknown, draws = np.full_like(mean, np.nan), np.full((len(mean), STORED_DRAWS), np.nan, np.float16)
         return cls(mean, unknown, unknown, unknown, draws, unknown, np.zeros(len(mean), np.bool_))
 

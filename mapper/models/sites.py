@@ -1,7 +1,5 @@
 """Which site effect a place gets."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ class TargetModel:
         return {key: array for part in parts for key, array in part.items()}
 
     @classmethod
-    def load(cls, arrays: Mapping[str, NDArray[Any]], target: str) -> "TargetModel":
+    def load(cls, arrays: Mapping[str, NDArray[Any]], target: str) -> TargetModel:
         stored = [name for name in _PARTS if any(key.startswith(f"{target}.{name}.") for key in arrays)]
         return cls(**{name: from_arrays(_PARTS[name], arrays, f"{target}.{name}") for name in stored})
 
@@ -47,7 +47,7 @@ class TargetModel:
         weights = footprints.weights(len(sites))
         return Prediction.without_uncertainty((weights * np.nan_to_num(estimates).reshape(weights.shape)).sum(axis=1))
 
-    def allowing_for(self, correlation: Correlation, plots: Grouping, seed: int) -> "TargetModel":
+    def allowing_for(self, correlation: Correlation, plots: Grouping, seed: int) -> TargetModel:
         """Of a regression on these plots. A calibration keeps no site's level, and learns its errors between sites."""
         if not self.posterior:
             return self

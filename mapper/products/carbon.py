@@ -61,7 +61,7 @@ class Conversion:
     """(kinds, strata): the change in the factor for one deviation of each independent error, which all cells share."""
 
     @classmethod
-    def none(cls, target: str, strata: int) -> "Conversion":
+    def none(cls, target: str, strata: int) -> Conversion:
         return cls(target, np.ones(strata + 1), np.zeros((0, strata + 1)))
 
     def apply(self, values: list[NDArray[np.float32]], strata: NDArray[Any] | int) -> list[NDArray[np.float32]]:

@@ -60,7 +60,7 @@ class Change:
     """By target, each draw's offset between the surveys."""
 
     @classmethod
-    def between(cls, before: Product, after: Product, residual_correlation: float) -> "Change":
+    def between(cls, before: Product, after: Product, residual_correlation: float) -> Change:
         """They are on one grid, and share cells and targets."""
         early, late = before.description, after.description
         assert early.model
@@ -96,7 +96,7 @@ class Change:
         assert self.plan.description.change
         return self.plan.description.change
 
-    def levelled(self, stable: Zone, polygons: Sequence[Zone], threads: int) -> "Change":
+    def levelled(self, stable: Zone, polygons: Sequence[Zone], threads: int) -> Change:
         """With the later survey scaled so that nothing changes over `stable`, the union of the `polygons`."""
         correlations = {target: facts.correlation for target, facts in self.plan.description.targets.items()}
         sides = [

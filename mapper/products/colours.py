@@ -44,7 +44,7 @@ class Ramp:
     colours: tuple[str, ...]
 
     @classmethod
-    def of(cls, product: Product, name: str) -> "Ramp":
+    def of(cls, product: Product, name: str) -> Ramp:
         """Over nearly all the values of a sample of chunks."""
         chunks, most = sorted(product.chunks), _SAMPLED_BANDED_CHUNKS if product.layers[name].bands else _SAMPLED_CHUNKS
         sample = [shown_values(product.read(name, c)).ravel() for c in chunks[:: len(chunks) // most + 1]]

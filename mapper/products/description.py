@@ -41,7 +41,7 @@ class ModelFacts(Facts):
     """If the map is far from every plot: how far at least, to one digit."""
 
     @classmethod
-    def of(cls, model: Model, raster: Raster | None) -> "ModelFacts":
+    def of(cls, model: Model, raster: Raster | None) -> ModelFacts:
         card, remote_km = model.card, None
         if raster and card.seen_lonlat:
             lonlat = np.array(card.seen_lonlat)
@@ -67,7 +67,7 @@ class SurveyFacts(Facts):
     """Whether mapper found its ground."""
 
     @classmethod
-    def of(cls, survey: Survey) -> "SurveyFacts":
+    def of(cls, survey: Survey) -> SurveyFacts:
         year = None if math.isnan(survey.year) else round(survey.year, 3)
         return cls(name=survey.name, year=year, months=survey.months, classified=survey.classifies)
 

@@ -35,7 +35,7 @@ class Product:
     """Others, of which only the flags are stored, since they say why there is no value."""
 
     @classmethod
-    def open(cls, folder: Location, record: dict[str, Any]) -> "Product":
+    def open(cls, folder: Location, record: dict[str, Any]) -> Product:
         """A chunk that is missing would read as land with no lidar, so they are counted."""
         stored = record["raster"]
         raster = Raster(Grid(**stored["grid"]), Box(*stored["cells"]), stored["crs"])
@@ -100,7 +100,7 @@ class Reframed(Product):
     source: Product
 
     @classmethod
-    def of(cls, source: Product, cells: Box) -> "Reframed":
+    def of(cls, source: Product, cells: Box) -> Reframed:
         raster = replace(source.raster, cells=cells)
         chunks, bare = (
             frozenset(new for chunk in own for new in raster.chunks_touching(source.raster.cells_of(chunk)))

@@ -85,7 +85,7 @@ def metadata(raster: Raster, layers: Sequence[Layer], title: str) -> dict[str, b
     return {key: data.to_bytes() for key, data in files.items()}
 
 
-def _create_layer(group: "zarr.Group", layer: Layer, raster: Raster, wkt: str) -> None:
+def _create_layer(group: zarr.Group, layer: Layer, raster: Raster, wkt: str) -> None:
     from zarr.codecs import ZstdCodec
 
     attributes: dict[str, Any] = layer.attributes | {

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client, KilledWorker, Worker, get_worker
 from distributed import Future as DaskFuture
@@ -20,7 +20,6 @@ from mapper.engine.dask.roster import Roster
 from mapper.engine.workers import Needs, Shared, Workers, WorkersDiedError
 from mapper.errors import IncompleteError
 
-T = TypeVar("T")
 _KEPT_VALUES = 4
 _CHECK_EVERY_S = 1
 # More than the deaths after which Dask gives up on a task.
@@ -60,7 +59,7 @@ class DaskWorkers(Workers):
     def gpu_list(self) -> str | None:
         return self._roster.label if self._roster.routes else None
 
-    def share(self, value: T) -> Shared[T]:
+    def share[T](self, value: T) -> Shared[T]:
         """The scheduler keeps it by its hash. As the result of a task, it would be dropped and sent again."""
         data = pickle.dumps(value)
         name = f"mapper-{hashlib.sha256(data).hexdigest()}"
@@ -80,7 +79,7 @@ class DaskWorkers(Workers):
         fetched.add_done_callback(lambda done: self._finished.put((arguments, done)))
         self.running += 1
 
-    async def _outcome(self, future: "DaskFuture[bytes]") -> bytes:
+    async def _outcome(self, future: DaskFuture[bytes]) -> bytes:
         """Fetched side by side, since a busy worker is slow to answer. Dask's executor loses errors of the fetch."""
         try:
             return await self._client.gather(future, asynchronous=True)

@@ -29,7 +29,7 @@ def augmented(sample: Sample, footprint: Footprint, design: Design, rng: np.rand
     if rng.random() < 0.5:
         points = points[: math.ceil(0.8 * len(points))]
     # A free turn before the crop also stands for turning the hexagon, and one mirror for the two.
-    angle, mirror = rng.uniform(0, 2 * math.pi), rng.choice([-1.0, 1.0])
+    angle, mirror = rng.uniform(0, 2 * math.pi), float(rng.choice([-1.0, 1.0]))
     shift_m = unit_m * rng.uniform(-_SHIFT, _SHIFT, 3) * (rng.random() < 0.5)
     _move(points, _noise(len(points), rng) * (_JITTER * unit_m), angle, mirror, shift_m)
     # The published code also adds random points, but all in a corner that its crop removes, so none are added here.

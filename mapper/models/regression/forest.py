@@ -30,7 +30,7 @@ class Forest:
     depth: int
 
     @classmethod
-    def of(cls, predictors: Predictors, trees: Sequence[Any]) -> "Forest":
+    def of(cls, predictors: Predictors, trees: Sequence[Any]) -> Forest:
         """From the `tree_` of each of scikit-learn's estimators."""
         roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])], dtype=np.int32)
         children = []

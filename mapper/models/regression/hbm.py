@@ -41,7 +41,7 @@ class Prior:
     sigma_scale: float
 
     @classmethod
-    def shrinking(cls, families: list[tuple[int, float]], site_columns: int) -> "Prior":
+    def shrinking(cls, families: list[tuple[int, float]], site_columns: int) -> Prior:
         """Each family, given as its size and the scale of its τ, shares a total deviation τ equally."""
         sizes, tau_scales = zip(*families, strict=True)
         sd = np.r_[_INTERCEPT_SD, np.repeat(tau_scales / np.sqrt(sizes), sizes)]
@@ -49,7 +49,7 @@ class Prior:
         return cls(np.zeros(len(sd)), sd, family, np.full(site_columns, _SITE_SD_SCALE), _SIGMA_SCALE)
 
     @classmethod
-    def around(cls, mem: Reml) -> "Prior":
+    def around(cls, mem: Reml) -> Prior:
         """With few sites the MEM often finds a deviation of 0, which is no evidence that there is none."""
         estimates, errors = mem.coefficients
         site_sd = np.maximum(mem.site_sd, mem.sigma / 4)

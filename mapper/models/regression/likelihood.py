@@ -25,7 +25,7 @@ class Scales:
     """Λ, (n, columns of Z, columns of Z)"""
     sigma: NDArray[np.float64]
 
-    def __getitem__(self, rows: slice) -> "Scales":
+    def __getitem__(self, rows: slice) -> Scales:
         return Scales(self.prior_sd[rows], self.site_root[rows], self.sigma[rows])
 
 
@@ -63,7 +63,7 @@ class MixedModel:
     @classmethod
     def of(
         cls, x: NDArray[np.float64], z: NDArray[np.float64], y: NDArray[np.float64], sites: NDArray[np.int64]
-    ) -> "MixedModel":
+    ) -> MixedModel:
         """`sites` numbers the plots' sites from 0. Z may have no columns."""
         table = np.column_stack([x, y])
         site_grams = np.zeros((sites.max() + 1, z.shape[1], z.shape[1] + table.shape[1]))

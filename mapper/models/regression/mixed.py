@@ -24,7 +24,7 @@ class Reml:
     """The penalised sum of squared residuals."""
 
     @classmethod
-    def fit(cls, model: MixedModel) -> "Reml":
+    def fit(cls, model: MixedModel) -> Reml:
         """Minimise the profiled criterion of Bates et al. (2015), Journal of Statistical Software 67(1)."""
         q = len(model.site_grams)
         lower, freedom = np.tril_indices(q), _freedom(model)

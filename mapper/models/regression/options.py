@@ -38,7 +38,7 @@ class Schedule(BaseModel):
         return self
 
     @classmethod
-    def parse(cls, values: Mapping[str, object] | None) -> "Schedule":
+    def parse(cls, values: Mapping[str, object] | None) -> Schedule:
         return parse_options(cls, "sampler option", values or {})
 
 
@@ -65,7 +65,7 @@ class Recipe:
         fixed: Mapping[str, Names] | None = None,
         varying: Mapping[str, Names] | None = None,
         schedule: Schedule | None = None,
-    ) -> "Recipe":
+    ) -> Recipe:
         names, sets = (table_columns, {"all": table_columns}) if table_columns else (NAMES, SETS)
         usual = table_columns or _USUAL_SETS.get(kind, SETS["hybrid"])
 

@@ -39,7 +39,7 @@ class Response:
     """The w of each plot, as in `Draws`."""
 
     @classmethod
-    def of(cls, values: NDArray[np.float64], link: Link, damping: NDArray[np.floating] | None = None) -> "Response":
+    def of(cls, values: NDArray[np.float64], link: Link, damping: NDArray[np.floating] | None = None) -> Response:
         damping = np.ones(len(values)) if damping is None else damping
         shift = float(log_shift(values[:, None])[0]) if link is Link.LOG else 0.0
         linked = {Link.ROOT: np.sqrt, Link.LOG: np.log, Link.IDENTITY: np.positive}[link](values + shift)

@@ -37,7 +37,7 @@ class Basis:
     """Errors grow with S + offset: a plot that is almost bare from above may still hold the stem of a large tree."""
 
     @classmethod
-    def learn(cls, variables: NDArray[np.float32], values: NDArray[np.float64]) -> "Basis":
+    def learn(cls, variables: NDArray[np.float32], values: NDArray[np.float64]) -> Basis:
         """Biomass grows a little faster than height, basal area more slowly, and stems not at all.
 
         The power is the highest that the plots allow, since a lower one gives a young stand more.
@@ -86,7 +86,7 @@ class Scaling:
     highest: NDArray[np.float64]
 
     @classmethod
-    def learn(cls, raw: NDArray[np.float64]) -> "Scaling":
+    def learn(cls, raw: NDArray[np.float64]) -> Scaling:
         known = np.ma.masked_invalid(raw)
         lowest, highest = known.min(axis=0).filled(0), known.max(axis=0).filled(0)
         # A predictor that is constant or always missing becomes 0, and so has no effect.
@@ -112,7 +112,7 @@ class Sources:
     """Each predictor is the mean of the defined variables from its start to the next, which share a shift."""
 
     @classmethod
-    def each(cls, columns: NDArray[np.int64], shifts: NDArray[np.float64] | None = None) -> "Sources":
+    def each(cls, columns: NDArray[np.int64], shifts: NDArray[np.float64] | None = None) -> Sources:
         return cls(columns, np.full(len(columns), np.nan) if shifts is None else shifts, np.arange(len(columns)))
 
     def read(self, variables: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -140,11 +140,11 @@ class Predictors:
     products: Scaling
 
     @classmethod
-    def learn(cls, variables: NDArray[np.float32], basis: Basis, sources: Sources) -> "Predictors":
+    def learn(cls, variables: NDArray[np.float32], basis: Basis, sources: Sources) -> Predictors:
         raw = sources.read(variables)
         return cls(basis, sources, Scaling.learn(raw), np.zeros((raw.shape[1], 0)), Scaling(*np.zeros((4, 0))))
 
-    def curved(self, variables: NDArray[np.float32], first: int, most_axes: int) -> "Predictors":
+    def curved(self, variables: NDArray[np.float32], first: int, most_axes: int) -> Predictors:
         """Add the products of the leading principal axes of the first few predictors."""
         standard = self.apply(variables)[0]
         strengths, directions = np.linalg.eigh(standard[:, :first].T @ standard[:, :first])

@@ -37,7 +37,7 @@ class Convergence:
     attempts: int
 
     @classmethod
-    def of(cls, chains: NDArray[np.float64], attempts: int) -> "Convergence":
+    def of(cls, chains: NDArray[np.float64], attempts: int) -> Convergence:
         series = np.moveaxis(chains, 2, 0)
         with np.errstate(all="ignore"):  # a stuck chain has no variance
             ess = array_stats.ess(series), array_stats.ess(series, method="tail", prob=(0.05, 0.95))
@@ -65,7 +65,7 @@ class _Proposal:
         return points, log_density(points) + (_FREEDOM + size) / 2 * np.log1p((unit**2).sum(axis=1) / _FREEDOM)
 
     @classmethod
-    def matching(cls, points: NDArray[np.float64], log_weights: NDArray[np.float64]) -> tuple["_Proposal", bool]:
+    def matching(cls, points: NDArray[np.float64], log_weights: NDArray[np.float64]) -> tuple[_Proposal, bool]:
         """Also tells whether the weights could be used as they are."""
         for power in 0.8 ** np.arange(100):
             weights = np.exp(power * (log_weights - log_weights.max()))

@@ -66,6 +66,6 @@ def _search(correlation: NDArray[np.float64], count: int) -> list[int]:
     return min(steps.values())[1]
 
 
-def _p_values(share: NDArray[np.float64], freedom: int) -> NDArray[np.float64]:
+def _p_values(share: NDArray[np.float64] | float, freedom: int) -> NDArray[np.float64]:
     """Of the t test for a variable that explains this share of the variance that the others leave."""
     return 2 * stdtr(freedom, -np.sqrt(freedom * share / np.maximum(1 - share, 1e-15)))

@@ -44,7 +44,7 @@ class Sample:
         observed: Mapping[str, NDArray[np.float64]],
         weights: NDArray[np.float64],
         clusters: NDArray[np.int64],
-    ) -> "Sample":
+    ) -> Sample:
         west, cell_m, _, north, _, _ = product.raster.geotransform
         pixels = np.floor(((xy_m - (west, north)) / (cell_m, -cell_m)).clip(-1, 2**31)).astype(np.int64)
         by_chunk = defaultdict(list)

@@ -1,11 +1,11 @@
 """Sum a product's cells over zones, within each draw, in one sweep of its chunks."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,6 @@ from mapper.products.totals.zones import Zone
 from mapper.progress import Listener, Stage
 from mapper.quality import DOUBTS, UNLIKE_SURVEYS, Quality
 
-T = TypeVar("T")
 FLAGS = {
     "flagged": DOUBTS,
     "extrapolated": Quality.EXTRAPOLATED,
@@ -47,7 +46,7 @@ class TargetSums:
     """By weighting, the variance of the independent part of the residuals."""
     correlated: NDArray[np.float64]
 
-    def add(self, other: "TargetSums") -> None:
+    def add(self, other: TargetSums) -> None:
         for name, values in vars(self).items():
             values += getattr(other, name)
 
@@ -68,7 +67,7 @@ class Weightings(NamedTuple):
     of_conversion: list[int]
 
     @classmethod
-    def of(cls, product: Product, target: str) -> "Weightings":
+    def of(cls, product: Product, target: str) -> Weightings:
         description = product.description
         conversions = [Conversion.none(target, len(description.strata)), *description.carbon_of(target)]
         relative = [tuple((conversion.factors / conversion.factors[0]).round(12)) for conversion in conversions]
@@ -113,8 +112,8 @@ class Sweep:
 
         chunks = sorted(product.chunks_of("quality"), key=lambda chunk: (chunk.y0, chunk.x0))
         stage = Stage(listener, "Summing", len(chunks), "chunks")
-        with threadpool_limits(1):
-            for chunk, pieces in stage.counting(_in_threads(self._pieces, _tasks(chunks, zones), threads)):
+        with threadpool_limits(1), ThreadPoolExecutor(threads := min(threads, _MOST_THREADS)) as pool:
+            for chunk, pieces in stage.counting(pool.map(self._pieces, _tasks(chunks, zones), buffersize=threads)):
                 yield from passed(chunk.y0)
                 for number, window, piece, deviations in pieces:
                     sums = found.setdefault(number, ZoneSums(zones[number], Counter(), {}))
@@ -200,14 +199,3 @@ def _tasks(chunks: Sequence[Box], zones: Sequence[Zone]) -> Iterator[tuple[Box, 
         west, east = np.array([part.box[::2] if part.box.area else (0, 0) for _, part in parts]).reshape(-1, 2).T
         for chunk in row_chunks:
             yield chunk, dict(parts[i] for i in np.flatnonzero((west < chunk.x1) & (east > chunk.x0)))
-
-
-def _in_threads(function: Callable[[Any], T], arguments: Iterable[object], threads: int) -> Iterator[T]:
-    """In order, and never far ahead of the caller, which `Executor.map` would be."""
-    with ThreadPoolExecutor(threads := min(threads, _MOST_THREADS)) as pool:
-        waiting: deque[Future[T]] = deque()
-        for argument in arguments:
-            waiting.append(pool.submit(function, argument))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)

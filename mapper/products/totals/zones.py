@@ -30,11 +30,11 @@ class Zone:
     """Its area, on the raster or off it."""
 
     @classmethod
-    def whole_map(cls, raster: Raster) -> "Zone":
+    def whole_map(cls, raster: Raster) -> Zone:
         return cls(WHOLE_MAP, raster.stored(raster.cells))
 
     @classmethod
-    def of(cls, name: str, shape: "shapely.Geometry", raster: Raster) -> "Zone":
+    def of(cls, name: str, shape: shapely.Geometry, raster: Raster) -> Zone:
         import shapely
 
         west, cell_m, _, north, _, _ = raster.geotransform
@@ -45,7 +45,7 @@ class Zone:
         edges = np.hstack([xy[:-1], xy[1:]])[ring[:-1] == ring[1:]]
         return cls(name, _around(edges).clip(raster.stored(raster.cells)), edges, shape.area / cell_m**2)
 
-    def between(self, rows: Box) -> "Zone":
+    def between(self, rows: Box) -> Zone:
         """Its part in these rows, so that a long outline is not walked again for each chunk."""
         if self.edges is None or self.box.clip(rows) == self.box:
             return self

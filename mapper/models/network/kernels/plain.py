@@ -28,7 +28,7 @@ class PlainKernels:
         if window is None:
             y = torch.addmm(filter.bias, x, filter.weight[0])
         else:
-            y = _Convolution.apply(x, filter.weight, window) + filter.bias  # type: ignore[no-untyped-call]
+            y = _Convolution.apply(x, filter.weight, window) + filter.bias
         y = gated.apply(y) if gated else y
         return functional.gelu(y) if gelu else y
 

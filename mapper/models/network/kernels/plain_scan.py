@@ -57,7 +57,7 @@ def _groups(counts: list[int], most_rows: int) -> Iterator[list[int]]:
 
 def _read_out(a: Tensor, u: Tensor, delta: Tensor, b: Tensor, c: Tensor, counts: list[int]) -> Tensor:
     firsts = [0, *accumulate(counts[:-1])]
-    return _ReadOut.apply(a, functional.softplus(delta), u, b, c, firsts)  # type: ignore[no-untyped-call]
+    return _ReadOut.apply(a, functional.softplus(delta), u, b, c, firsts)
 
 
 class _ReadOut(torch.autograd.Function):
