@@ -1,15 +1,14 @@
 """Time a whole command, with every process that it starts."""
 
 import contextlib
-import os
 import resource
-import select
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,8 +49,9 @@ def measure(command: Sequence[str | Path]) -> Cost:
     with tempfile.TemporaryFile() as log:
         cpu_s, started, peak_mb = _children_cpu_s(), time.perf_counter(), 0.0
         process = subprocess.Popen(command, stdout=log, stderr=log)
-        with os.fdopen(os.pidfd_open(process.pid)) as ended:
-            while not select.select([ended], [], [], _POLL_S)[0]:
+        with ThreadPoolExecutor(1) as pool:  # a wait with a time-out polls, and so would end late
+            ended = pool.submit(process.wait)
+            while not wait([ended], _POLL_S).done:
                 peak_mb = max(peak_mb, _peak_mb(process.pid))
         if process.wait():
             log.seek(0)
