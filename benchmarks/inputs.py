@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 from process import MAPPER, Cost, measure
 from results import FLOOR, record
 from scipy.spatial import KDTree
-from throughput import SIDE, count_points, decode, installed_peers, parse_options, prepare
+from throughput import SIDE, count_points, decode, installed_peers, measure_peer, parse_options, prepare
 
 # A model measures a footprint of its plots' size around each small cell, which the peers do not.
 VARIABLES_ALONE = "Cells of 5 m, with no model"
@@ -64,11 +63,8 @@ def recut(folder: Path, tiles: list[Path], side_m: int) -> list[Path]:
 
 
 def peer_cpu_s(command: list[str] | None, arguments: list) -> float | None:
-    try:
-        return measure([*command, *arguments]).cpu_s if command else None
-    except RuntimeError as error:
-        print(f"A peer failed, and is missing from one row: {error}", file=sys.stderr)
-        return None
+    cost = measure_peer([*command, *arguments]) if command else None
+    return cost and cost.cpu_s
 
 
 def evict(files: list[Path]) -> None:

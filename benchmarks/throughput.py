@@ -22,6 +22,7 @@ import mapper
 PEERS = Path(__file__).parent / "peers"
 SIDE = 4
 LARGE_REPEATS = 10
+PEER_TRIES = 3
 
 
 def parse_options() -> argparse.Namespace:
@@ -58,6 +59,16 @@ def installed_peers(options: argparse.Namespace) -> dict[str, list[str]]:
         else:
             print(f"{name} is not installed, and is missing from the results.")
     return peers
+
+
+def measure_peer(command: list) -> Cost | None:
+    """lasR crashes now and then, and on some inputs always."""
+    for _ in range(PEER_TRIES):
+        try:
+            return measure(command)
+        except RuntimeError as error:
+            print(f"A peer failed: {error}", file=sys.stderr)
+    return None
 
 
 def count_points(paths: list[Path]) -> int:
@@ -109,12 +120,14 @@ def main() -> None:
                 runs["mapper, 2 workers", size].append(run_mapper(size, 2))
             if size != "4 tiles":
                 for name, command in peers.items():
-                    runs[name, size].append(measure([*command, *inputs[size]]))
+                    if cost := measure_peer([*command, *inputs[size]]):
+                        runs[name, size].append(cost)
     if options.large:
         inputs["160 tiles"] = tiles.repeat_eastward(options.work / "large", everything, SIDE, LARGE_REPEATS)
         runs["mapper, 2 workers", "160 tiles"].append(run_mapper("160 tiles", 2))
     costs = {key: median(run) for key, run in runs.items()}
-    report(costs, {size: count_points(paths) for size, paths in inputs.items()}, decoded, list(peers))
+    finished = [name for name in peers if {(name, "1 tile"), (name, "16 tiles")} <= costs.keys()]
+    report(costs, {size: count_points(paths) for size, paths in inputs.items()}, decoded, finished)
 
 
 def report(
