@@ -58,6 +58,14 @@ def test_cores_that_share_a_file_read_it_as_one_does_even_with_a_damaged_table(t
     xr.testing.assert_identical(mapped(file, tmp_path / "damaged", workers=2), expected)
 
 
+def test_damage_within_one_chunk_of_a_large_file_is_found(tmp_path):
+    file = write_las(tmp_path / "a.laz", forest(0, 300, 250, density=7))
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    refused(file, tmp_path, r"a\.laz is damaged")
+
+
 def test_elevations_do_not_pass_as_heights(tmp_path):
     cloud = forest(0, ground_share=0)
     path = write_las(tmp_path / "a.laz", cloud)

@@ -63,7 +63,8 @@ def _sequential(
     file: Location, stream: BinaryIO, *, sample: bool = False, seeks: bool = True, cores: int = 1
 ) -> Iterator[Raw]:
     las = read_las_header(file, stream)
-    total, shares = las.point_count, cores > 1 and _can_share(las, stream)
+    # Decoding by chunks is nearly a tenth cheaper, even on one core.
+    total, shares = las.point_count, not sample and _can_share(las, stream)
     backend = laspy.LazBackend.LazrsParallel if shares else laspy.LazBackend.Lazrs
     stream.seek(0)
     reader = laspy.LasReader(stream, laz_backend=backend, read_evlrs=False, decompression_selection=_NEEDED_LAYERS)

@@ -7,6 +7,7 @@ So no task reaches a GPU worker, a worker with other code, or one that sees anot
 import asyncio
 import hashlib
 import logging
+import os
 import pickle
 import threading
 import time
@@ -25,6 +26,7 @@ from mapper.errors import IncompleteError, InputError
 
 GPU_LABEL = "GPU"
 _LOOK_EVERY_S, _EAGER_S, _LOOK_AGAIN_S, _QUIET_S = 2, 0.05, 30, 5
+_MOST_DECODING_THREADS = 16
 _log = logging.getLogger(__name__)
 
 
@@ -147,6 +149,8 @@ async def _join_job(label: str, code: str, needs: bytes, is_gpu: bool, dask_work
     if is_gpu:
         (await asyncio.to_thread(import_module, "mapper.engine.dask.gpus")).serve_network(dask_worker)
     else:
+        # The LAZ decoder keeps a thread for each core, and a node has a worker for each too.
+        os.environ.setdefault("RAYON_NUM_THREADS", str(min(os.process_cpu_count() or 1, _MOST_DECODING_THREADS)))
         await dask_worker.set_resources(**{label: 1})
     return ""
 
