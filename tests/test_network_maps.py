@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
+import torch
 from clouds import CRS, X0, Y0, cloud_of, forest, open_product, write_las, write_tiles
 
 import mapper
@@ -56,6 +57,13 @@ def test_tiling_and_workers_do_not_change_a_map(network, cell, tmp_path):
     assert whole.quality.equals(tiled.quality)
     for layer in ("agb_mg_ha", "agb_mg_ha_sd", "volume_m3_ha_q95"):
         np.testing.assert_allclose(tiled[layer], whole[layer], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_moves_no_cell_by_a_hundredth_of_the_models_error(network, survey, tmp_path):
+    rmse = json.loads((network / "model.json").read_text())["fit"]["agb_mg_ha"]["validation"]["rmse"]
+    on_cpu, on_gpu = (mapped(survey / "tiles", network, tmp_path / name, device=name) for name in ("cpu", "cuda"))
+    assert 0 < abs(on_gpu.agb_mg_ha - on_cpu.agb_mg_ha).max() < 0.01 * rmse
 
 
 def test_a_plot_at_the_centre_of_a_cell_gets_its_value(network, tmp_path):
