@@ -141,13 +141,6 @@ def box_of(indices: NDArray[np.int64]) -> Box:
     return Box(*indices.min(axis=0).tolist(), *(indices.max(axis=0) + 1).tolist())
 
 
-def summed_area(mask: NDArray[np.generic]) -> NDArray[np.int32]:
-    """A table whose entry (row, column) sums the entries before both, for sums over rectangles."""
-    summed = np.zeros((mask.shape[0] + 1, mask.shape[1] + 1), np.int32)
-    summed[1:, 1:] = mask
-    return summed.cumsum(axis=1, out=summed).cumsum(axis=0, out=summed)
-
-
 def block_sums(values: NDArray[Any], box: Box, step: int) -> NDArray[Any]:
     """Sum an array whose last axes are the rows and columns of `box` to those of `box.coarsen(step)`.
 

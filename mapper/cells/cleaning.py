@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from mapper.cells.ground import NO_HEIGHT
 from mapper.cells.pixels import PixelIndex, run_of
 from mapper.cells.roofs import ALOFT_MM, OPEN, SOLID, mark_roofs
-from mapper.grid import MM_PER_M, summed_area, to_mm
+from mapper.grid import MM_PER_M, to_mm
 from mapper.kernel import inlined, kernel, widen
 from mapper.lidar.points import BUILDING, GROUND, ISOLATED, SINGLE, SQUARE_SHIFT, THINNED, Records
 from mapper.settings import Settings
+from mapper.summed_area import summed_area
 
 _PATCH_SHIFT, _AROUND = SQUARE_SHIFT + 1, 2
 _PATCH_MM = 1 << _PATCH_SHIFT
@@ -180,7 +181,7 @@ def _flatten(records: Records, heights_mm: NDArray[np.int32]) -> None:
 def _local_density(pulses: NDArray[np.uint32]) -> NDArray[np.float64]:
     """Pulses per m² of the patches around each that hold any, so that it does not fall at a survey's edge."""
 
-    def around(values: NDArray[np.generic]) -> NDArray[np.int32]:
+    def around(values: NDArray[np.bool_ | np.uint32]) -> NDArray[np.int32]:
         summed, side = summed_area(np.pad(values, _AROUND)), 2 * _AROUND + 1
         bands = summed[side:] - summed[:-side]
         return bands[:, side:] - bands[:, :-side]

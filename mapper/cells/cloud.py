@@ -15,10 +15,11 @@ from mapper.cells.ground_filter import find_ground
 from mapper.cells.measurements import Measurements, Tally
 from mapper.cells.metrics import footprint_variables
 from mapper.cells.pixels import PixelIndex, index_points
-from mapper.grid import MM_PER_M, Box, summed_area, to_mm
+from mapper.grid import MM_PER_M, Box, to_mm
 from mapper.kernel import kernel
 from mapper.lidar.points import DROPPED, ISOLATED, WATER, Points, Records
 from mapper.settings import Heights, Settings
+from mapper.summed_area import summed_area
 
 
 @dataclass(frozen=True)

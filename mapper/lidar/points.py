@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from mapper.grid import Box, summed_area
+from mapper.grid import Box
 from mapper.kernel import inlined, kernel
+from mapper.summed_area import summed_area
 
 # `pulse` is a hash that the returns of one pulse share.
 POINT = np.dtype([("x", "i4"), ("y", "i4"), ("z", "i4"), ("return_number", "u1"), ("marks", "u1"), ("pulse", "u2")])
@@ -91,8 +92,10 @@ class Region:
         for reach_mm in (self.halo.any_mm, self.halo.widest_mm):
             west, east = parts_near(core.width, summed.shape[1] - 1, reach_mm)
             south, north = parts_near(core.height, summed.shape[0] - 1, reach_mm)
-            bands = summed[north] - summed[south]
-            near.append(bands.take(east, axis=1) > bands.take(west, axis=1))
+            # Both ends only grow, so their sum tells apart the few different rows.
+            _, first, rows = np.unique(south + north, return_index=True, return_inverse=True)
+            bands = summed[north[first]] - summed[south[first]]
+            near.append((bands.take(east, axis=1) > bands.take(west, axis=1))[rows])
         return np.array(near), shift
 
     @cached_property
